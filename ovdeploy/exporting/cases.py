@@ -99,7 +99,8 @@ def make_cases(
         case = reference.case(f"the example times {scale} plus {shift}", moved)
         usual.append(None if case and _has_tied_objects(case.expected) else case)
     sizes = SizeCases(reference, signature, first, observed.watch if observed else None)
-    usable = [case for case in (*usual, *sizes.usual()) if case and case.is_informative]
+    # A graph's file may call an axis free that is not. No tracing can freeze it, so that does no harm.
+    usable = [case for case in (*usual, *sizes.usual(must_vary=observed is not None)) if case and case.is_informative]
     if not usable:
         raise InputError(
             "The model gives only NaN or infinity on every input tried, so an export cannot be checked. "

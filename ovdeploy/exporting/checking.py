@@ -87,9 +87,9 @@ def _last_good(run: Run, extreme: Extreme, good: int, tolerance: float) -> int:
     """
     bad = extreme.value
     for _ in range(_MOST_HALVINGS):
-        if abs(good - bad) < 2:
+        if abs(good - bad) < 2 * extreme.step:
             break
-        middle = (good + bad) // 2
+        middle = good + (bad - good) // extreme.step // 2 * extreme.step
         case = extreme.remake(middle)
         if case and check(run, [case], tolerance).passed:
             good = middle

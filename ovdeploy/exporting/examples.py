@@ -28,6 +28,8 @@ class Example:
     call: Call
     tensors: Tensors
     free_axes: dict[str, tuple[int, ...]]
+    # Whether its values are random, since neither the user nor the model gave any.
+    is_made_up: bool
 
 
 def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> Example:
@@ -75,6 +77,7 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
         call=call,
         tensors={names[name]: tensor for name, tensor in tensors.items()},
         free_axes={names[name]: axes for name, axes in free.items()},
+        is_made_up=given is None and known is None,
     )
 
 

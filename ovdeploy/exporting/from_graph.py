@@ -39,8 +39,10 @@ from ovdeploy.exporting.padding import with_padding
 from ovdeploy.exporting.probabilities import append_to_graph
 from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.reference import Reference
+from ovdeploy.exporting.running_example import running_example
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.size_inputs import SizeInputs, only_the_image
+from ovdeploy.exporting.strides import find_strides, limited_to, rounding_to
 from ovdeploy.exporting.text_lines import recogniser_metadata
 from ovdeploy.exporting.verification import checked_engine, conform, save_and_check
 from ovdeploy.modalities.base import Modality
@@ -82,6 +84,8 @@ def export_graph(path: Path, job: Job) -> Exported:
         reference = sizes.feeding(reference)
         taken = only_the_image(taken) or taken
     example, free = graph_example(taken, job.example, options, metadata.preprocessing)
+    if job.example is None:
+        example = running_example(reference, example, free)
     if options.get("softmax"):
         run_example(reference, example)
         reference = append_to_graph(model, reference, example)
@@ -98,12 +102,14 @@ def export_graph(path: Path, job: Job) -> Exported:
         outputs = run_example(reference, example)
         signature, _ = probe_signature(reference, example, outputs, free)
         signature = dataclasses.replace(source.signature, inputs=signature.inputs, outputs=signature.outputs)
+        strides = find_strides(reference, signature, example)
+        signature = limited_to(strides, signature, example)
         metadata = settle_decoder(signature, outputs, metadata, options)
         if sizes and not (metadata.task or options.get("task")):
             metadata = as_plain_numbers(metadata)
         if lists_all_images(metadata, outputs):
             signature = for_one_image(signature)
-        manifest = draft_manifest(signature, metadata, options, reference)
+        manifest = rounding_to(strides, draft_manifest(signature, metadata, options, reference))
         samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
         save_options = job.save_options(manifest, source.manifest.precision)
         original = Reference(reference, save_options.embedded)

@@ -30,7 +30,9 @@ from ovdeploy.exporting.probing import attempt, probe_signature, run_example, wi
 from ovdeploy.exporting.quantized import with_qdq_pairs
 from ovdeploy.exporting.reference import Reference
 from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
+from ovdeploy.exporting.running_example import running_example
 from ovdeploy.exporting.size_log import SizeLog
+from ovdeploy.exporting.strides import find_strides, limited_to, rounding_to
 from ovdeploy.signature import Tensors
 
 
@@ -56,6 +58,9 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
         flat = FlatModule(
             model.module, example.call, metadata.outputs, options.get("softmax", False), own_decoder(options)
         )
+        if example.is_made_up:
+            tensors = running_example(flat.run, example.tensors, example.free_axes)
+            example = dataclasses.replace(example, tensors=tensors)
         exact = None if is_quantized else float64.Float64Model.of(flat, model.in_float64, example.tensors)
         if exact and attempt(flat.run, example.tensors) is None:
             flat = exact.taking_float32()
@@ -69,13 +74,16 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
         signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
     limits = (*observer.limits.values(), *program_limits(model.module, example.tensors))
     signature = dataclasses.replace(signature, limits=limits, embedding_rows=tuple(sorted(observer.embedding_rows)))
+    with journal.quiet():
+        strides = find_strides(flat.run, signature, example.tensors)
+    signature = limited_to(strides, signature, example.tensors)
     free_batch = is_flexible and not options.get("fixed_batch") and not metadata.shapes_are_final
     widest = with_free_batch(signature) if free_batch else signature
     metadata = settle_decoder(widest, outputs, metadata, options)
     if lists_all_images(metadata, outputs):
         signature = widest = for_one_image(signature)
         free_batch = False
-    manifest = draft_manifest(widest, metadata, options, flat.run)
+    manifest = rounding_to(strides, draft_manifest(widest, metadata, options, flat.run))
     samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
     save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")
     with journal.progress("Making test inputs"), journal.quiet():

@@ -44,6 +44,8 @@ class Extreme:
     usual: int
     # The same case at another size.
     remake: Callable[[int], Case | None] = lambda _: None
+    # The distance between the sizes that the model takes.
+    step: int = 1
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ovdeploy.errors import InputError
+from ovdeploy.exporting.free_axes import Axis, free_axes, resized
 from ovdeploy.exporting.reference import Case, Extreme, Reference, Watch
 from ovdeploy.exporting.size_log import Key, SizeLog, Use
-from ovdeploy.signature import Array, Limit, Signature, Tensors, format_shape
+from ovdeploy.signature import Array, Limit, Signature, format_shape
 
 # A size for each free axis.
 Point = tuple[int, ...]
@@ -29,20 +28,6 @@ _REPEATS = 6
 _CANDIDATES = np.unique(np.r_[np.arange(1, 1 << 14), np.geomspace(1 << 14, 1 << 24, 1000).astype(int)])
 
 
-@dataclass(frozen=True)
-class Axis:
-    """An input axis that may have any size: its position, its size in the example, and the inputs that have it.
-
-    Inputs whose axes have the same position and size, such as token ids and their mask, share one Axis and are resized
-    together.
-    """
-
-    index: int
-    size: int
-    inputs: tuple[str, ...]
-    is_batch: bool
-
-
 class SizeCases:
     """Makes check cases by running the original model at other sizes of its free axes."""
 
@@ -50,27 +35,18 @@ class SizeCases:
         self._reference = reference
         self._example = example
         self._watch = watch if example.log and (example.log.reads or example.log.loops) else None
-        groups: dict[tuple[int, int], list[str]] = defaultdict(list)
-        for spec in signature.inputs:
-            for axis, size in enumerate(spec.shape):
-                if size is None:
-                    groups[axis, example.inputs[spec.name].shape[axis]].append(spec.name)
-        batch = {(spec.batch_axis, spec.name) for spec in signature.inputs}
-        self._axes = [
-            Axis(index, size, tuple(names), is_batch=(index, names[0]) in batch)
-            for (index, size), names in groups.items()
-        ]
+        self._axes = free_axes(signature, example.inputs)
         self._origin: Point = tuple(axis.size for axis in self._axes)
         self._tried: dict[Point, Case | None] = {self._origin: example}
         self._usual: list[Point] = []
         # Beyond these lies a branch that would cost too much to check.
         self.unchecked: list[Limit] = []
 
-    def usual(self) -> list[Case]:
+    def usual(self, *, must_vary: bool) -> list[Case]:
         """Run the original with each free axis in turn at a size near the example's and at a far one, and return those
         cases.
 
-        Raise InputError if an axis should be free, but the model runs at no nearby size.
+        With `must_vary`, raise InputError if an axis should be free, but the model runs at no nearby size.
         """
         stuck = [n for n, axis in enumerate(self._axes) if not self._first(n, _near(axis))]
         for number, axis in enumerate(self._axes):
@@ -82,7 +58,8 @@ class SizeCases:
             else:
                 far_sizes = [384, 96]
             self._first(number, far_sizes)
-        if stuck and not any(map(self._at, zip(*map(_near, self._axes), strict=True))):
+        stuck = [number for number in stuck if not self._varies_with_others(number, stuck)]
+        if stuck and not any(map(self._at, zip(*map(_near, self._axes), strict=True))) and must_vary:
             axis = self._axes[stuck[0]]
             raise InputError(
                 f"Axis {axis.index} of '{axis.inputs[0]}' should be free, but the model itself runs at no other "
@@ -119,6 +96,18 @@ class SizeCases:
             if counts.get(best):
                 point = _moved(point, number, best)
         return None if point == self._origin else self._at(point)
+
+    def _varies_with_others(self, number: int, stuck: Sequence[int]) -> bool:
+        """Return whether the model runs when the free axis with index `number` changes together with those `stuck` axes
+        that have its size, as the batch does in an input and in a recurrent state. Each run is stored as a check case.
+        """
+        axis = self._axes[number]
+        tied = [other for other in stuck if self._axes[other].size == axis.size]
+        points = (
+            tuple(size if other in tied else own for other, own in enumerate(self._origin))
+            for size in _near(self._axes[tied[0]])
+        )
+        return any(map(self._at, points))
 
     def _sweep(self, number: int) -> None:
         """Run the model at more sizes of the free axis with index `number`, within a limit on cost, and store the
@@ -232,7 +221,7 @@ class SizeCases:
         def remake(size: int) -> Case | None:
             return self._at(_moved(point, number, size))
 
-        extreme = Extreme(inputs=axis.inputs, axis=axis.index, value=point[number], usual=nearest, remake=remake)
+        extreme = Extreme(axis.inputs, axis.index, value=point[number], usual=nearest, remake=remake, step=axis.step)
         return dataclasses.replace(case, extreme=extreme)
 
     def _logs(self) -> list[tuple[Point, SizeLog]]:
@@ -269,7 +258,8 @@ class SizeCases:
 
         The other axes have the sizes in `start`, or else the example's. Each run is stored as a check case.
         """
-        return any(self._at(_moved(start or self._origin, number, size)) for size in sizes if size)
+        taken = (self._axes[number].nearest_size(size) for size in sizes if size)
+        return any(self._at(_moved(start or self._origin, number, size)) for size in taken)
 
     def _at(self, point: Point) -> Case | None:
         if point not in self._tried:
@@ -277,7 +267,9 @@ class SizeCases:
         return self._tried[point]
 
     def _make(self, sizes: Mapping[Axis, int]) -> Case | None:
-        for inputs in _resized(self._example.inputs, sizes):
+        if any((size - axis.size) % axis.step for axis, size in sizes.items()):
+            return None
+        for inputs in resized(self._example.inputs, sizes):
             shapes = ", ".join(format_shape(array.shape) for array in inputs.values())
             case = self._reference.varied(f"an input of shape {shapes}", inputs, self._watch)
             if case:
@@ -293,7 +285,8 @@ def _near(axis: Axis) -> list[int]:
         step = 3
     else:
         step = 32
-    return [axis.size + step, axis.size * 2, axis.size // 2 or 2, axis.size - 1 or 2]
+    sizes = (axis.size + max(step, axis.step), axis.size * 2, axis.size // 2 or 2, axis.size - 1 or 2)
+    return [axis.nearest_size(size) for size in sizes]
 
 
 def _prime_from(size: int) -> int:
@@ -305,34 +298,6 @@ def _prime_from(size: int) -> int:
 
 def _moved(point: Point, number: int, size: int) -> Point:
     return (*point[:number], size, *point[number + 1 :])
-
-
-def _resized(example: Tensors, sizes: Mapping[Axis, int]) -> Iterator[Tensors]:
-    """Yield up to two versions of the example, with each axis repeated or cut to its size in `sizes`.
-
-    In the first, integer inputs that look like lengths or offsets are scaled with the axis. In the second they keep
-    their values; it is left out if they would then point past the axis's end.
-    """
-    inputs = dict(example)
-    # The factor for each input that holds lengths or offsets.
-    scaled: dict[str, float] = {}
-    has_shrunk = False
-    for axis, size in sizes.items():
-        if size == axis.size:
-            continue
-        # Rows stay in their order, as they may be sorted by length.
-        rows = np.arange(size) * axis.size // size if axis.index == 0 else np.arange(size) % axis.size
-        inputs |= {name: inputs[name].take(rows, axis.index) for name in axis.inputs}
-        if axis.is_batch:
-            continue
-        for name, array in example.items():
-            if name not in axis.inputs and array.dtype.kind in "iu" and array.ndim < 2 and (array <= axis.size).all():
-                scaled[name] = min(scaled.get(name, math.inf), size / axis.size)
-                has_shrunk |= size < array.max(initial=0)
-    if scaled:
-        yield inputs | {n: np.asarray(np.ceil(inputs[n] * by - 1e-9), inputs[n].dtype) for n, by in scaled.items()}
-    if not has_shrunk:
-        yield inputs
 
 
 def _sizes_that_change(use: Use, line: Mapping[int, SizeLog], start: int) -> Array:

@@ -64,6 +64,10 @@ class ImagePreprocessing(Modality):
     letterbox: str | None = added_field(None)
     # The JPEG decoder shrinks a large photo by 2, 4 or 8 as it reads, to no less than the resized size.
     fast_decode: bool = added_field(False)
+    # Where the size follows the image's own, each side is resized to the nearest multiple of these.
+    stride: tuple[int, int] | None = added_field(None)
+    # Reach the next multiple with black at the right and the bottom, in place of resizing.
+    pads: bool = added_field(False)
 
     suffixes = frozenset(
         {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
@@ -85,6 +89,8 @@ class ImagePreprocessing(Modality):
             self.letterbox not in ("centre", "corner") or self.crop or not isinstance(self.resize, tuple)
         ):
             raise InputError("--letterbox needs a size to fit images into, such as --resize 640, and no --crop.")
+        if self.stride and min(self.stride) < 1:
+            raise InputError(f"The stride is {_numbers(self.stride)}; every value must be at least 1.")
         if self.fast_decode and not self.resize:
             raise InputError("--fast-decode shrinks photos towards the size of --resize, and this model has none.")
 
@@ -147,6 +153,8 @@ class ImagePreprocessing(Modality):
         if self.pixel_range:
             steps.append(f"pixel range {_numbers(self.pixel_range)}")
         steps += self._size_steps()
+        if self.stride and not self.size:
+            steps.append(f"{'pad' if self.pads else 'resize'} to multiples of {self.stride[0]}×{self.stride[1]}")
         if not any(self.mean) and np.allclose(self.std, 1 / 255, rtol=1e-3):
             steps.append("values in 0–255")
         elif any(self.mean) or set(self.std) != {1.0}:
@@ -381,6 +389,11 @@ def geometry_for(spec: ImagePreprocessing, height: int, width: int) -> Geometry:
         left = -((spec.size[1] - columns) // 2) if is_centred else 0
         return Geometry(original=(height, width), resized=(rows, columns), top=top, left=left, size=spec.size)
     resized = _resized(spec, height, width)
+    if spec.stride and not spec.size:
+        whole = math.ceil if spec.pads else round
+        rows, columns = (max(whole(side / step), 1) * step for side, step in zip(resized, spec.stride, strict=True))
+        size = rows, columns
+        return Geometry(original=(height, width), resized=resized if spec.pads else size, top=0, left=0, size=size)
     size = spec.crop or resized
     margins = [(whole - part) / 2 for whole, part in zip(resized, size, strict=True)]
     top, left = (round(m) if spec.rounding == "torchvision" and m > 0 else int(m) for m in margins)

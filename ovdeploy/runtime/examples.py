@@ -22,7 +22,13 @@ def made_up(spec: TensorSpec, shape: Sequence[int], rng: np.random.Generator) ->
 
 def sized(shape: Shape, image_size: tuple[int, int] | None = None) -> tuple[int, ...]:
     """Return `shape` with a modest size in the place of each free axis."""
-    usual = (1, 3, *(image_size or (224, 224))) if len(shape) == 4 else (1, *[16] * len(shape))
+    sides = image_size or (224, 224)
+    if len(shape) != 4:
+        usual = (1, *[16] * len(shape))
+    elif shape[1] is None and shape[3] in (1, 3):
+        usual = (1, *sides, 3)
+    else:
+        usual = (1, 3, *sides)
     return tuple(size or usual[axis] for axis, size in enumerate(shape))
 
 

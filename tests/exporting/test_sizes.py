@@ -119,3 +119,53 @@ def test_positions_beyond_their_table_are_refused():
     assert_agrees(predictor, model, torch.rand(1, 50, 4))
     with pytest.raises(ovdeploy.InputError, match="table has 50 positions"):
         predictor(np.zeros((1, 51, 4), np.float32))
+
+
+def pyramid(levels, *, ceil):
+    """Adds a map that was halved `levels` times to one that was halved once more, and gives a map for each pixel."""
+
+    def function(model, x):
+        x = model.conv(x)
+        for _ in range(levels):
+            x = F.max_pool2d(x, 3, 2, 1) if ceil else F.max_pool2d(x, 2)
+        coarse = F.max_pool2d(x, 3, 2, 1) if ceil else F.max_pool2d(x, 2)
+        return F.interpolate(x + F.interpolate(coarse, scale_factor=2.0), scale_factor=2.0**levels)
+
+    return Model(function, conv=nn.Conv2d(3, 2, 3, padding=1))
+
+
+@pytest.mark.parametrize(("levels", "ceil", "as_onnx"), [(4, True, True), (4, False, True), (5, True, False)])
+def test_images_are_rounded_to_the_stride_of_a_free_size(levels, ceil, as_onnx):
+    model, stride = pyramid(levels, ceil=ceil), 2 ** (levels + 1)
+    source = model
+    if as_onnx:
+        source, free = "m.onnx", {"x": {2: "height", 3: "width"}}
+        torch.onnx.export(model, torch.rand(1, 3, 64, 64), source, input_names=["x"], dynamic_axes=free, dynamo=False)
+    predictor = ovdeploy.Predictor(ovdeploy.export(source, input_shape="1,3,?,?", task="segmentation", output="m.ov"))
+    assert ovdeploy.Bundle("m.ov").manifest.preprocessing.stride == (stride, stride)
+    assert predictor.predict(np.zeros((150, 9, 3), np.uint8)).mask.shape == (150, 9)
+    assert_agrees(predictor, model, torch.rand(1, 3, stride, 3 * stride))
+    with pytest.raises(ovdeploy.InputError, match=f"in steps of {stride}, not 112"):
+        predictor(torch.rand(1, 3, 128, 112))
+
+
+def test_a_model_that_makes_images_is_padded_to_its_patches_and_not_blurred():
+    model = Model(lambda _, x: F.pixel_shuffle(F.pixel_unshuffle(x, 14), 14))
+    bundle = ovdeploy.export(model, input_shape="1,3,?,?", mean=0, std=1, output="m.ov")
+    assert bundle.manifest.preprocessing.stride == (14, 14)
+    photo = np.random.default_rng(0).integers(0, 256, (30, 45, 3), np.uint8)
+    np.testing.assert_array_equal(ovdeploy.Predictor(bundle).predict(photo).values, photo)
+    # The package is compared with the bundle on pictures of odd sizes.
+    assert ovdeploy.package(bundle, output="packaged").parity.passed
+
+
+def test_a_fixed_resize_off_the_stride_is_refused():
+    with pytest.raises(ovdeploy.InputError, match=r"in steps of 8, .* gives 100\. Change --resize"):
+        exported(pyramid(2, ceil=True), torch.rand(1, 3, 32, 32), input_shape="1,3,?,?", resize=(100, 96))
+
+
+def test_a_largest_size_is_not_taken_for_a_stride():
+    model = Model(lambda m, x: (x + m.table.weight[: x.shape[2]]).mean((2, 3)), table=nn.Embedding(60, 1))
+    predictor = exported(model, torch.rand(1, 3, 28, 28), input_shape="1,3,?,?")
+    assert ovdeploy.Bundle("m.ov").manifest.preprocessing.stride is None
+    assert_agrees(predictor, model, torch.rand(1, 3, 31, 29))
