@@ -131,7 +131,7 @@ def preprocess(spec: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Sy
         rows = rows if spec.pixel_range else rows.round("half_away_from_zero").clip(0, 255)
         return where(((lines >= 0) & (lines < axis.resized))[:, None], rows, spec.padding)
 
-    is_resized = spec.resize or spec.crop or isinstance(spec, LinePreprocessing)
+    is_resized = spec.resize or spec.crop or spec.stride or isinstance(spec, LinePreprocessing)
     planes = along_both_axes(planes, placed).clip(0, 255) if is_resized else planes.astype(np.float32)
     planes = planes.take([2, 1, 0]) if spec.color == "BGR" else planes
     if spec.embedded:
@@ -152,6 +152,9 @@ def _axes(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> Axes:
     if isinstance(spec, LinePreprocessing):
         return _line_axes(spec, height, width)
     original = height, width
+    if spec.stride and not spec.size:
+        down, across = map(_strided_axis, original, _resized(spec, height, width), spec.stride, [spec.pads] * 2)
+        return down, across
     if spec.letterbox and spec.size:
         is_tall = width * spec.size[0] <= height * spec.size[1]
         new = where(is_tall, *spec.size)
@@ -176,6 +179,13 @@ def _line_axes(spec: LinePreprocessing, height: Symbol, width: Symbol) -> Axes:
     canvas = spec.least_width if spec.is_fixed else (scaled // height).at_least(spec.least_width)
     resized = ((scaled + height - 1) // height).at_most(canvas)
     return Axis(height, symbol(spec.height), symbol(0), spec.height), Axis(width, resized, symbol(0), canvas)
+
+
+def _strided_axis(original: Symbol, resized: Symbol, stride: int, pads: bool) -> Axis:
+    """Return the nodes that bring an axis to a multiple of the stride: by padding to the next, or by resizing."""
+    steps = (resized + stride - 1) // stride if pads else _nearest(resized, symbol(stride))
+    size = steps.at_least(1) * stride
+    return Axis(original, resized if pads else size, symbol(0), size)
 
 
 def _resized(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> list[Symbol]:

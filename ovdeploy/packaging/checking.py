@@ -283,7 +283,7 @@ def _made_up(encoder: Encoder) -> Iterator[Sample]:
     exported = (shape[-3], shape[-2]) if images.layout == "NHWC" else (shape[-2], shape[-1])
     rng = np.random.default_rng(0)
     # A model that takes any size may not take every size.
-    for height, width in (exported, *(_MADE_UP_SIZES if images.size else ())):
+    for height, width in (exported, *(_MADE_UP_SIZES if images.size or images.stride else ())):
         patches = Image.fromarray(rng.integers(0, 256, (12, 12, 3), np.uint8))
         encoded = encoder(patches.resize((width, height), Image.Resampling.BICUBIC))
         yield Sample(encoded.inputs, None, encoded.context, f"a made-up {width}×{height} image")

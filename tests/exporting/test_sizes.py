@@ -147,6 +147,8 @@ def test_images_are_rounded_to_the_stride_of_a_free_size(levels, ceil, as_onnx):
     assert_agrees(predictor, model, torch.rand(1, 3, stride, 3 * stride))
     with pytest.raises(ovdeploy.InputError, match=f"in steps of {stride}, not 112"):
         predictor(torch.rand(1, 3, 128, 112))
+    if not as_onnx:
+        assert ovdeploy.package("m.ov", output="packaged").parity.passed
 
 
 def test_a_model_that_makes_images_is_padded_to_its_patches_and_not_blurred():
