@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -33,6 +34,8 @@ _SHORTEST = 0.1
 _GRID = 0.08
 # An array with more than this along both axes is no waveform.
 _MOST_CHANNELS = 64
+# An array is converted so many samples at a time.
+_BLOCK = 1 << 18
 # The sample rates that are accepted, in Hz.
 _RATES = range(1000, 768_001)
 # In seconds. MP3 and AAC lengthen a clip by about this much, to fill their last frames.
@@ -121,7 +124,10 @@ class AudioPreprocessing(Modality):
                     f"{size / self.sample_rate:g} s. Cut it into parts, or export the model for any length, with a ? "
                     "in --input-shape."
                 )
-        first, *more = (self._call(wave[start : start + size], encoder, size if in_windows else 0) for start in starts)
+        # Whole windows share one mask.
+        mask_of = functools.cache(_mask)
+        least = size if in_windows else 0
+        first, *more = (self._call(wave[start : start + size], encoder, least, mask_of) for start in starts)
         return Encoded(first, AudioWindows(tuple(starts), size), tuple(more))
 
     def seconds_in(self, tensor: Array) -> float:
@@ -140,20 +146,22 @@ class AudioPreprocessing(Modality):
     def is_one_item(self, value: Any) -> bool:
         return is_raw(value) or _has_rate(value) or _is_record(value) or getattr(value, "ndim", None) == 1
 
-    def _call(self, wave: Array, encoder: ItemEncoder, least: int) -> Tensors:
+    def _call(
+        self, wave: Array, encoder: ItemEncoder, least: int, mask_of: Callable[[int, int, str], Array]
+    ) -> Tensors:
         """Return the model's input tensors for one window of sound, normalised if the settings say so.
 
-        Silence pads it to the model's fixed length, or else to at least `least` samples.
+        Silence pads it to the model's fixed length, or else to at least `least` samples. A window that needs
+        no change is not copied.
         """
         if self.normalize:
             wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
         sound, *masks = encoder.inputs
-        gap = (0, (sound.shape[-1] or max(len(wave), least, int(_SHORTEST * self.sample_rate))) - len(wave))
-        rows = [(sound, wave), *((mask, np.ones(len(wave))) for mask in masks)]
-        return {
-            spec.name: np.pad(row, gap).astype(spec.dtype).reshape(*[1] * (len(spec.shape) - 1), -1)
-            for spec, row in rows
-        }
+        length = sound.shape[-1] or max(len(wave), least, int(_SHORTEST * self.sample_rate))
+        padded = wave if length == len(wave) else np.pad(wave, (0, length - len(wave)))
+        rows = [padded.astype(sound.dtype, copy=False), *(mask_of(len(wave), length, mask.dtype) for mask in masks)]
+        specs_and_rows = zip(encoder.inputs, rows, strict=True)
+        return {spec.name: row.reshape(*[1] * (len(spec.shape) - 1), -1) for spec, row in specs_and_rows}
 
     def _waveform(self, item: Any, longest: float, check_length: LengthCheck | None) -> Array:
         """Return a sound file or an array as one channel at the model's sample rate.
@@ -162,7 +170,20 @@ class AudioPreprocessing(Modality):
         the seconds read so far and their highest rate, and may raise too.
         """
         name = _name_of(item)
-        blocks = []
+        # It grows in place, so that a long recording is never held twice, nor at its file's rate.
+        samples = bytearray()
+        blocks = self._checked_blocks(item, name, longest, check_length)
+        for rate, stretch in itertools.groupby(blocks, lambda pair: pair[1]):
+            for block in self._resampled((block for block, _ in stretch), rate):
+                samples += block.tobytes()
+        if not samples:
+            raise InputError(f"{name} holds no sound: it has no samples.")
+        return np.frombuffer(samples, np.float32)
+
+    def _checked_blocks(
+        self, item: Any, name: str, longest: float, check_length: LengthCheck | None
+    ) -> Iterator[tuple[Array, int]]:
+        """Yield an item's blocks with their sample rates, and make the checks of `_waveform` on the way."""
         seconds = Fraction(0)
         highest_rate = 0
         for block, rate in self._blocks(item, name):
@@ -180,14 +201,7 @@ class AudioPreprocessing(Modality):
                 )
             if not np.isfinite(block).all():
                 raise InputError(f"{name} holds NaN or infinity.")
-            blocks.append((block, rate))
-        stretches = [
-            self._resampled(np.concatenate([block for block, _ in stretch]), rate)
-            for rate, stretch in itertools.groupby(blocks, lambda pair: pair[1])
-        ]
-        if not any(map(len, stretches)):
-            raise InputError(f"{name} holds no sound: it has no samples.")
-        return np.concatenate(stretches)
+            yield block, rate
 
     def _blocks(self, item: Any, name: str) -> Iterable[tuple[Array, int]]:
         """Return a file's or a waveform's sound as blocks of one channel, each with its sample rate."""
@@ -196,12 +210,21 @@ class AudioPreprocessing(Modality):
         if is_raw(item):
             return sound_blocks(_content_of(item), name)
         samples, rate = item if _has_rate(item) else (item, self.sample_rate)
-        return [(_one_channel(to_array(samples)), rate)]
+        return ((block, rate) for block in _one_channel(to_array(samples)))
 
-    def _resampled(self, wave: Array, rate: int) -> Array:
-        if rate != self.sample_rate:
-            wave = import_extra("soxr", "audio", "Resampling").resample(wave, rate, self.sample_rate)
-        return wave
+    def _resampled(self, blocks: Iterable[Array], rate: int) -> Iterator[Array]:
+        """Yield a stretch of sound, which comes in blocks at this rate, as blocks at the model's."""
+        if rate == self.sample_rate:
+            yield from blocks
+            return
+        stream = import_extra("soxr", "audio", "Resampling").ResampleStream(rate, self.sample_rate, 1, "float32")
+        yield from map(stream.resample_chunk, blocks)
+        yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _mask(heard: int, length: int, dtype: str) -> Array:
+    """Return the attention mask of a window of `length` samples, of which the first `heard` are no padding."""
+    return (np.arange(length) < heard).astype(dtype)
 
 
 def _is_record(value: Any) -> bool:
@@ -233,8 +256,8 @@ def _content_of(file: Any) -> bytes:
         raise InputError(f"{os.fspath(file)} cannot be read: {error.strerror}.") from error
 
 
-def _one_channel(samples: Array) -> Array:
-    """Return a waveform as float32 with its channels averaged, and with integers scaled to run from -1 to 1.
+def _one_channel(samples: Array) -> Iterator[Array]:
+    """Yield a waveform in blocks of float32, with its channels averaged and with integers scaled to run from -1 to 1.
 
     Channels may come first or last. Raise InputError if the array cannot be a waveform.
     """
@@ -248,5 +271,10 @@ def _one_channel(samples: Array) -> Array:
             f"{format_shape(samples.shape)} {samples.dtype}."
         )
     scale = -float(np.iinfo(samples.dtype).min) if samples.dtype.kind == "i" else 1.0
-    wave = samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 and samples.size else samples.ravel()
-    return (wave / scale).astype(np.float32)
+    if samples.ndim == 2 and samples.size:
+        frames = samples.T if np.argmin(samples.shape) == 0 else samples
+    else:
+        frames = samples.reshape(samples.size, 1)
+    for start in range(0, len(frames), _BLOCK):
+        block = frames[start : start + _BLOCK]
+        yield ((block[:, 0] if block.shape[1] == 1 else block.mean(1)) / scale).astype(np.float32)

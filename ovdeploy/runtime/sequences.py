@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from ovdeploy import journal
 from ovdeploy.modalities.base import pad_and_stack
 from ovdeploy.signature import Signature, Tensors
 
@@ -16,6 +17,8 @@ _WINDOW_CALLS = 2048
 _WINDOW_ELEMENTS = 1 << 20
 # A stream's first answers should not wait for a whole window, so its windows start at this size and double.
 _FIRST_WINDOW = 16
+# An item that takes more calls than this gets a progress bar.
+_LONG_ITEM_CALLS = 4
 # With more rows than this a batch gains nothing.
 _BATCH_ROWS = 64
 # With more tokens than this it leaves the processor's cache.
@@ -67,7 +70,11 @@ def run_by_length(model: Runner, items: Iterable[Own], *, is_live: bool = False)
         batches = list(_batches([call for *_, call in calls], model.signature))
         feeds = (padded([calls[index][2] for index in batch], model.signature) for batch in batches)
         waiting: dict[int, dict[int, Tensors]] = {}
-        for batch, outputs in zip(batches, model.map(feeds), strict=True):
+        results: Iterable[Tensors] = model.map(feeds)
+        if any(len(item.more) >= _LONG_ITEM_CALLS for item in window):
+            # A bar that counts items would stand still meanwhile.
+            results = journal.track(results, "Running a long item", len(batches))
+        for batch, outputs in zip(batches, results, strict=True):
             rows = unpadded(outputs, [calls[index][2] for index in batch], model.signature)
             for (own, part, _), row in zip((calls[index] for index in batch), rows, strict=True):
                 waiting.setdefault(own, {})[part] = row

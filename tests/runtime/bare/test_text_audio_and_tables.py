@@ -1,9 +1,11 @@
 """Every text, speech and table task through the Predictor, on models whose answers are known."""
 
+import contextlib
 import io
 import itertools
 import json
 import random
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import graphs
 import lookup_models as made
-from ovdeploy import InputError, Predictor
+from ovdeploy import InputError, Predictor, journal
 from ovdeploy.runtime.engine import Engine
 
 
@@ -191,6 +193,29 @@ def test_a_long_recording_runs_in_windows_that_join_without_a_seam(length):
     assert len(predictor.encode(made.spoken(said))["wave"]) >= 3
     assert predictor.predict(made.spoken(said)).text == said
     assert predictor.predict(np.zeros(5, np.float32)).text == ""
+
+
+def test_a_long_recording_is_held_about_once_and_shows_its_progress():
+    said, predictor = " ".join(["ABBA", "CAB", "BAC"] * 300), Predictor(made.listener())
+    stereo = np.int16(made.spoken(said, 2 * made.RATE, channels=2) * 32768)
+    bars = []
+
+    @contextlib.contextmanager
+    def display(title, total):
+        bars.append((total, steps := []))
+        yield steps.append
+
+    # This imports the resampler, which is not to be measured.
+    predictor.predict((stereo[:99], 2 * made.RATE))
+    tracemalloc.start()
+    with journal.displaying(display):
+        assert predictor.predict(made.spoken("CAB")).text == "CAB" and not bars
+        assert predictor.predict((stereo, 2 * made.RATE)).text == said
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    [(total, steps)] = bars
+    assert sum(steps) == total > 10
+    assert peak < 2 * (4 * len(stereo) // 2)
 
 
 @pytest.mark.parametrize(
