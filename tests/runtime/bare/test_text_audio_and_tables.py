@@ -214,7 +214,8 @@ def test_a_long_recording_is_held_about_once_and_shows_its_progress():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     [(total, steps)] = bars
-    assert sum(steps) == total > 10
+    # The answer comes with the last step, which ends the bar.
+    assert sum(steps) + 1 == total > 10
     assert peak < 2 * (4 * len(stereo) // 2)
 
 
