@@ -35,12 +35,13 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.several_graphs import ModelEngine, engine_of
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.abilities import Embeds
+from ovdeploy.tasks.abilities import Embeds, Ranks
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.choosing import task_for_labels
 from ovdeploy.tasks.judging import disagreement
 from ovdeploy.tasks.metrics import Check, Metric, Parts
 from ovdeploy.tasks.outputs import first_output
+from ovdeploy.tasks.ranking import top_order
 from ovdeploy.tasks.samples import Sample
 
 _DISTANCE_SAMPLES = 16
@@ -107,7 +108,7 @@ class Evaluator:
 
     A search may call `distance`, `screen` and `validate` as often as it likes. Only `select` and the check of `package`
     call `test`, which uses the held-out samples. With `keeps_index`, an embedding model's budget also holds for a
-    search of vectors that the float model made.
+    search of vectors that the float model made. A reranker's always holds for the order of the float top ten too.
     """
 
     def __init__(
@@ -137,6 +138,12 @@ class Evaluator:
         self.task = task_for_labels(source.manifest, [sample.target for sample in some if sample.target is not None])
         if keeps_index and isinstance(self.task, Embeds):
             self.metric = self.task.with_float_index(self.metric)
+        self.orders_passages = isinstance(self.task, Ranks) and any(sample.more for sample in some)
+        if isinstance(self.task, Ranks) and self.orders_passages:
+            # Labels often name one relevant passage, and show nothing of the others that a user is given.
+            order = top_order(self.task.relevance, are_probabilities=source.manifest.probabilities)
+            order = dataclasses.replace(order, unscored=self.metric.unscored)
+            self.metric = dataclasses.replace(self.metric, unscored=order)
         require_right_preprocessing(source, self.data, self.reference, self.metric, split.groups)
         self._scorer = PairedScorer(self.reference, self.data, self.metric, self.task, split.groups)
         self._tests = _Count()

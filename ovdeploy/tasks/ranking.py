@@ -14,7 +14,9 @@ from ovdeploy.tasks.samples import Judgements, Sample, Similarity
 
 # One sample's score for each of its passages; or for its pair of texts, as an array of one.
 Scoring = Callable[[Tensors, Sample], Array]
-_TOP = 10
+TOP = 10
+# A query whose best passages score within about one logit of the others has little order to lose.
+_LEAST_GAIN = 1.0
 
 
 def spearman(scoring: Scoring) -> Metric:
@@ -36,21 +38,43 @@ def spearman(scoring: Scoring) -> Metric:
 
 def ndcg(scoring: Scoring) -> Metric:
     """Return the metric nDCG at 10, with each grade as its own gain, as trec_eval and BEIR have it."""
+    return _of_order("ndcg", scoring, TOP, lambda found, best: _gain(found) / _gain(best[:TOP]))
 
-    def gain(grades: Array) -> float:
-        return float((grades / np.log2(np.arange(len(grades)) + 2)).sum())
 
-    return _of_order("ndcg", scoring, _TOP, lambda found, best: gain(found) / gain(best[:_TOP]))
+def top_order(relevance: Callable[[Tensors], Array], *, are_probabilities: bool) -> Metric:
+    """Return the label-free metric of how well the float model's top ten passages keep their order.
+
+    It is nDCG at 10, in which a passage's grade is how far its float logit lies above that of the eleventh.
+    """
+
+    def grades(outputs: Tensors, _: Sample) -> Array:
+        logits = as_logits(relevance(outputs), are_probabilities=are_probabilities)
+        return np.asarray((logits - logits[best_first(logits, TOP + 1)[-1]]).clip(0))
+
+    def record(outputs: Tensors, sample: Sample) -> float:
+        best, found = (_gain(sample.target[best_first(order, TOP)]) for order in (sample.target, relevance(outputs)))
+        return 1 - (best - found) / max(best, _LEAST_GAIN)
+
+    return Metric("the order of the top ten", record, imitate=grades, is_gradual=True)
+
+
+def as_logits(scores: Array, *, are_probabilities: bool) -> Array:
+    """Return scores of relevance as finite logits."""
+    scores = np.nan_to_num(scores.astype(np.float64), posinf=1e30, neginf=-1e30)
+    if not are_probabilities:
+        return scores
+    shares = scores.clip(1e-30, 1 - 1e-8)
+    return np.asarray(np.log(shares / (1 - shares)))
 
 
 def mrr(scoring: Scoring) -> Metric:
     """Return the metric that is the reciprocal rank of the first relevant passage among the top 10."""
-    return _of_order("mrr", scoring, _TOP, lambda found, _: 1 / (int((found > 0).argmax()) + 1) if found.any() else 0.0)
+    return _of_order("mrr", scoring, TOP, lambda found, _: 1 / (int((found > 0).argmax()) + 1) if found.any() else 0.0)
 
 
-def recall(scoring: Scoring, top: int = _TOP) -> Metric:
+def recall(scoring: Scoring, top: int = TOP) -> Metric:
     """Return the metric that is the share of the relevant passages that are among the `top` best."""
-    name = "recall" if top == _TOP else f"recall{top}"
+    name = "recall" if top == TOP else f"recall{top}"
     return _of_order(name, scoring, top, lambda found, best: np.count_nonzero(found) / len(best))
 
 
@@ -79,6 +103,11 @@ def _of_order(name: str, scoring: Scoring, top: int, measure: Callable[[Array, A
         return float(measure(found, -np.sort([-grade for grade in judged.grades.values() if grade > 0])))
 
     return Metric(name, record)
+
+
+def _gain(grades: Array) -> float:
+    """Return the discounted cumulative gain of passages with these grades, in this order."""
+    return float((grades / np.log2(np.arange(len(grades)) + 2)).sum())
 
 
 def _ranks(values: Array) -> Array:

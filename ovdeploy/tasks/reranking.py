@@ -70,7 +70,10 @@ class Reranking(Task, Ranks, ReportsChanges, DecodesInGraph):
         return "agreement"
 
     def agreement_metric(self) -> Metric:
-        """Return the share of pairs of passages that keep their order, each weighted by the gap in its float scores."""
+        """Return the share of pairs of passages that keep their order, each weighted by the gap in its float scores.
+
+        Of a query's passages, only the pairs count that hold one of the float model's top ten.
+        """
 
         def record(outputs: Tensors, sample: Sample) -> Array:
             return np.stack([sample.target, self.relevance(outputs)]).astype(np.float64)
@@ -99,7 +102,10 @@ class Reranking(Task, Ranks, ReportsChanges, DecodesInGraph):
 
 def _order_kept(records: Sequence[Array]) -> float:
     """Return the weighted share of pairs that keep their order, from rows of float scores and new scores."""
-    gaps = [(record[:, :, None] - record[:, None]).reshape(2, -1) for record in records if record.shape[1] > 1]
+    gaps = []
+    for record in (record for record in records if record.shape[1] > 1):
+        ordered = record[:, np.argsort(-record[0], kind="stable")]
+        gaps += [ordered[:, [place]] - ordered[:, place + 1 :] for place in range(min(ranking.TOP, record.shape[1]))]
     if alone := [record for record in records if record.shape[1] == 1]:
         scores = np.hstack(alone)
         gaps += [scores - np.roll(scores, step, 1) for step in range(1, _RIVALS + 1)]

@@ -24,7 +24,7 @@ from ovdeploy.graph.residuals import find_residuals
 from ovdeploy.simplifying.last_block import tokens_read
 from ovdeploy.simplifying.rewrites import simplified
 from ovdeploy.symbolic import Symbol, symbol, where
-from ovdeploy.transforms.merged_graph import name_added_nodes
+from ovdeploy.transforms.merged_graph import MERGING, name_added_nodes
 from ovdeploy.transforms.token_matching import scaled_like
 
 # No text is merged down to fewer tokens. A short one has none to spare, and merging would save it little time.
@@ -90,6 +90,14 @@ def with_reordered_tokens(model: ov.Model) -> ov.Model:
     If that changes its outputs, the model depends on the tokens' places, and cannot have them merged.
     """
     return _with_merges(model, {0: 1.0})
+
+
+def token_sizes(tokens: ov.Output, model: ov.Model) -> ov.Output | None:
+    """Return how many of a text's tokens each of `tokens` stands for, or None if no merge comes before them."""
+    earlier = ov.Model([ops.result(tokens)], model.get_parameters()).get_ordered_ops()
+    # The only sum of floats that `_merge` makes gives the new sizes.
+    sums = [node for node in earlier if node.get_friendly_name().startswith(f"{MERGING}/ReduceSum")]
+    return next((node.output(0) for node in reversed(sums) if node.get_element_type().is_real()), None)
 
 
 def _with_merges(model: ov.Model, steps: dict[int, float]) -> ov.Model:

@@ -214,10 +214,18 @@ class CascadePlanner:
         telling = [route for route in useful if route.mistakes * len(without) >= _LEAST_MISTAKES] or useful[:1]
         seen = []
         for route in telling:
-            scores = shortcuts.scores(route)
-            seen.append(Observation(route.mistakes, scores.estimate - without.estimate, scores.error_of_estimate, 0.0))
+            drop, error = _added_drop(shortcuts.scores(route), without)
+            seen.append(Observation(route.mistakes, drop, error, 0.0))
         usable = [one for one in seen if one.is_usable]
         return Forecast(usable, power=1.0) if usable else None
+
+
+def _added_drop(scores: PairedScores, without: PairedScores) -> tuple[float, float]:
+    """Return what a cascade adds to its base's drop, and the standard error, by the metric in which that is most."""
+    own = scores.estimate - without.estimate, scores.error_of_estimate
+    if scores.unscored and without.unscored and scores.metric.is_share:
+        return max(own, _added_drop(scores.unscored, without.unscored))
+    return own
 
 
 def is_cascade(trial: StudyTrial) -> bool:

@@ -53,7 +53,7 @@ class Exits:
     def applies_to(self, model: Model, context: Context) -> str | None:
         task = context.session.evaluator.task
         if not isinstance(task, Decides) or task.decisions() is None:
-            return "only classifiers, multi-label models and taggers can have exits"
+            return "it is no classifier, multi-label model or tagger"
         return None if len(weighted_layers(model.graph)) > 2 else "it has too few layers for an exit"
 
     def require_data(self, context: Context) -> None:
@@ -79,11 +79,9 @@ class Exits:
         decisions = _decisions_of(context)
         mask = padding_mask(graph, model.manifest.signature)
         places = find_places(graph, has_positions_of_input=mask is not None or decisions.is_for_each_token)
-        places = _spread_over_work(places, graph, model, context)
-        if not places:
-            raise InputError("it has no inner block that an exit could follow")
+        places = spread_over_work(places, graph, model, context)
         if decisions.is_for_each_token:
-            features = [place.for_each_position() for place in places]
+            features = [place.for_each_position for place in places]
             counted = _counted_tokens(graph, model, decisions) * (1 if mask is None else mask)
         else:
             features = [place.for_each_item(mask) for place in places]
@@ -98,7 +96,8 @@ class Exits:
             if counted is not None:
                 risk = (risk * counted).sum(1)
                 distance = (distance * counted).sum(1) / counted.sum(1).at_least(1)
-            exits.append(Shortcut("exit", _as_output(scores, decisions, model), risk, distance))
+            answer = as_output(scores, model, is_yes_or_no=decisions.is_yes_or_no)
+            exits.append(Shortcut("exit", answer, risk, distance))
         return exits
 
 
@@ -109,11 +108,13 @@ def _decisions_of(context: Context) -> Decisions:
     return decisions
 
 
-def _spread_over_work(places: Sequence[Place], graph: ov.Model, model: Model, context: Context) -> list[Place]:
-    """Return the few places that divide the middle of the model's work most evenly."""
+def spread_over_work(places: Sequence[Place], graph: ov.Model, model: Model, context: Context) -> list[Place]:
+    """Return the few places that divide the middle of the model's work most evenly, or raise InputError."""
     work = Work(graph, [*([place.tensor] for place in places), [graph.get_results()[0].input_value(0)]], model, context)
     *costs, whole = (work.so_far([number])[0] for number in range(len(places) + 1))
     shares = {number: cost / whole for number, cost in enumerate(costs) if _FIRST_SHARE <= cost / whole <= _LAST_SHARE}
+    if not shares:
+        raise InputError("it has no inner block that an exit could follow")
     if len(shares) <= _MOST_PLACES:
         return [places[number] for number in shares]
     wanted = np.linspace(min(shares.values()), max(shares.values()), _MOST_PLACES)
@@ -211,11 +212,11 @@ def _fitting_rows(
     return rows, np.concatenate(scores), np.concatenate(is_counted)
 
 
-def _as_output(logits: Symbol, decisions: Decisions, model: Model) -> Symbol:
+def as_output(logits: Symbol, model: Model, *, is_yes_or_no: bool) -> Symbol:
     """Return a head's logits in the form and the shape of the model's own output."""
     spec = model.manifest.signature.outputs[0]
     if model.manifest.probabilities:
-        logits = logits.apply(ops.sigmoid) if decisions.is_yes_or_no else logits.apply(ops.softmax, logits.ndim - 1)
+        logits = logits.apply(ops.sigmoid) if is_yes_or_no else logits.apply(ops.softmax, logits.ndim - 1)
     elif last_operator(model.graph) == "LogSoftmax":
         logits = logits.apply(ops.log_softmax, logits.ndim - 1)
     if len(spec.shape) != logits.ndim:

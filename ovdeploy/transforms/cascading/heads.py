@@ -6,6 +6,7 @@ was fitted to. Both are judged by leave-one-out predictions, which a ridge regre
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -29,33 +30,26 @@ _MOST_LOGITS = 500_000
 
 
 @dataclass(frozen=True)
-class Head:
-    """A fitted head. Its arrays act on features that have had `centre` taken off, and are divided by `spread`.
+class Ridge:
+    """A fitted ridge regression. Its arrays act on features that have had `centre` taken off, divided by `spread`.
 
     Attributes:
         centre: The mean of each feature.
         spread: The standard deviation of each feature.
-        weights: The matrix that gives the logits, which are calibrated to the float model's probabilities.
+        weights: The matrix that gives the predictions.
         bias: What is added to them.
-        sharpness: The factor on the logits at which their probabilities are those of agreeing with the float model.
         directions: The directions in which the features vary most, scaled as the distance needs them.
-        is_yes_or_no: Whether each logit is a decision of its own. Otherwise the highest is the answer.
     """
 
     centre: Array
     spread: Array
     weights: Array
     bias: Array
-    sharpness: float
     directions: Array
-    is_yes_or_no: bool
 
     @classmethod
-    def fit(cls, features: Array, logits: Array, counted: Array, *, is_yes_or_no: bool) -> Head:
-        """Fit a head to the float model's `logits`, a row for each row of `features`.
-
-        `counted` marks the rows whose answers matter, on which the probabilities are calibrated.
-        """
+    def fit(cls, features: Array, targets: Array) -> tuple[Ridge, Array]:
+        """Return the regression from each row of `features` to that of `targets`, and its leave-one-out predictions."""
         rows = features.astype(np.float32)
         centre = rows.mean(0)
         spread = rows.std(0)
@@ -65,33 +59,63 @@ class Head:
         variances, axes = np.linalg.eigh((rows.T @ rows).astype(np.float64))
         variances = variances.clip(0).astype(np.float32)
         axes = axes.astype(np.float32)
-        bias = logits.mean(0)
-        coefficients, unseen = _ridge(rows @ axes, variances, logits - bias)
-
-        wanted, got = (_competing(one[counted], is_yes_or_no=is_yes_or_no) for one in (logits, unseen + bias))
-        scale = _best_factor(got, softmax(wanted))
-        sharpness = _best_factor(got, np.eye(wanted.shape[1])[wanted.argmax(1)])
-        affine = np.vstack([axes @ coefficients, bias])
-        # The level that competing logits share is no part of their probabilities, and stays as it was fitted.
-        level = 0 if is_yes_or_no else affine.mean(1, keepdims=True)
-        affine = level + scale * (affine - level)
+        bias = targets.mean(0)
+        coefficients, unseen = _ridge(rows @ axes, variances, targets - bias)
         directions = _main_directions(variances, axes, len(rows))
-        return cls(centre, spread, affine[:-1], affine[-1], sharpness / scale, directions, is_yes_or_no)
+        return cls(centre, spread, axes @ coefficients, bias, directions), unseen + bias
 
-    def nodes(self, features: Symbol, name: str) -> tuple[Symbol, Symbol, Symbol]:
-        """Build the head on the last axis of `features`, and return its logits, risk and distance.
+    def nodes(self, features: Symbol, name: str) -> tuple[Symbol, Symbol]:
+        """Build the regression on the last axis of `features`, and return its predictions and the distance.
 
-        The risk is the expected number of answers that differ from the float model's. The distance is the square of
-        Mahalanobis's. `name` names the head's one layer.
+        The distance is the square of Mahalanobis's. `name` names the one layer.
         """
         last = features.ndim - 1
         count = len(self.bias)
         standard = (features - self.centre) * (1 / self.spread)
         matrix = symbol(np.hstack([self.weights, self.directions]))
         product = standard.apply(ops.matmul, matrix, False, False, name=name)
-        logits = product[(*[slice(None)] * last, slice(count))] + self.bias
+        predictions = product[(*[slice(None)] * last, slice(count))] + self.bias
         along = product[(*[slice(None)] * last, slice(count, None))]
-        distance = (standard * standard).sum(last) - (along * along).sum(last)
+        return predictions, (standard * standard).sum(last) - (along * along).sum(last)
+
+
+@dataclass(frozen=True)
+class Head:
+    """A fitted head.
+
+    Attributes:
+        ridge: Gives the logits, which are calibrated to the float model's probabilities.
+        sharpness: The factor on the logits at which their probabilities are those of agreeing with the float model.
+        is_yes_or_no: Whether each logit is a decision of its own. Otherwise the highest is the answer.
+    """
+
+    ridge: Ridge
+    sharpness: float
+    is_yes_or_no: bool
+
+    @classmethod
+    def fit(cls, features: Array, logits: Array, counted: Array, *, is_yes_or_no: bool) -> Head:
+        """Fit a head to the float model's `logits`, a row for each row of `features`.
+
+        `counted` marks the rows whose answers matter, on which the probabilities are calibrated.
+        """
+        ridge, unseen = Ridge.fit(features, logits)
+        wanted, got = (_competing(one[counted], is_yes_or_no=is_yes_or_no) for one in (logits, unseen))
+        scale = _best_factor(got, softmax(wanted))
+        sharpness = _best_factor(got, np.eye(wanted.shape[1])[wanted.argmax(1)])
+        affine = np.vstack([ridge.weights, ridge.bias])
+        # The level that competing logits share is no part of their probabilities, and stays as it was fitted.
+        level = 0 if is_yes_or_no else affine.mean(1, keepdims=True)
+        affine = level + scale * (affine - level)
+        return cls(dataclasses.replace(ridge, weights=affine[:-1], bias=affine[-1]), sharpness / scale, is_yes_or_no)
+
+    def nodes(self, features: Symbol, name: str) -> tuple[Symbol, Symbol, Symbol]:
+        """Build the head on the last axis of `features`, and return its logits, risk and distance.
+
+        The risk is the expected number of answers that differ from the float model's. `name` names the one layer.
+        """
+        last = features.ndim - 1
+        logits, distance = self.ridge.nodes(features, name)
         if self.is_yes_or_no:
             risk = (logits.apply(ops.absolute) * -self.sharpness).apply(ops.sigmoid).sum(last)
         else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
@@ -16,6 +18,7 @@ from ovdeploy.graph.probe_shapes import ProbeShapes
 from ovdeploy.graph.residuals import find_residuals
 from ovdeploy.signature import Signature
 from ovdeploy.symbolic import Symbol, concatenate
+from ovdeploy.transforms.merged_text import token_sizes
 
 # With fewer residual blocks than this, an exit may follow any layer.
 _FEW_BLOCKS = 3
@@ -32,15 +35,18 @@ class Place:
         channel_axis: The axis of its channels. The others, after the batch, are positions such as tokens or pixels.
         channels: The size of that axis.
         has_tokens: Whether its positions are tokens, as in a transformer.
+        sizes: Where a text's tokens have been merged, how many of them each position stands for.
     """
 
     tensor: ov.Output
     channel_axis: int
     channels: int
     has_tokens: bool
+    sizes: Symbol | None = None
 
+    @functools.cached_property
     def for_each_position(self) -> Symbol:
-        """Return the tensor as [batch, positions, channels]. Each token is normalised, as its next layer would do."""
+        """The tensor as [batch, positions, channels]. Each token is normalised, as its next layer would do."""
         values = Symbol(self.tensor).astype(np.float32)
         others = [axis for axis in range(values.ndim) if axis != self.channel_axis]
         if self.channel_axis != values.ndim - 1:
@@ -55,12 +61,19 @@ class Place:
             values = Symbol(self.tensor).astype(np.float32)
             others = [axis for axis in range(1, values.ndim) if axis != self.channel_axis]
             return values.apply(ops.reduce_mean, np.array(others), False) if others else values
-        values = self.for_each_position()
+        values = self.for_each_position
         if mask is None:
             mean = values.apply(ops.reduce_mean, np.array([1]), False)
         else:
-            mean = (values * mask[:, :, None]).sum(1) / mask.sum(1, keepdims=True).at_least(1)
+            mean = masked_mean(values, mask if self.sizes is None else self.sizes)
         return concatenate([values[:, 0], mean], 1) if self.has_tokens else mean
+
+
+def masked_mean(values: Symbol, weights: Symbol) -> Symbol:
+    """Return the mean of [batch, positions, channels] over its positions, which `weights` count or leave out."""
+    # One product reads the tokens once, where a product and a sum would also write them.
+    total = weights[:, None].apply(ops.matmul, values, False, False)[:, 0]
+    return total / weights.sum(1, keepdims=True).at_least(1)
 
 
 def padding_mask(graph: ov.Model, signature: Signature) -> Symbol | None:
@@ -74,18 +87,24 @@ def padding_mask(graph: ov.Model, signature: Signature) -> Symbol | None:
 def find_places(graph: ov.Model, *, has_positions_of_input: bool) -> list[Place]:
     """Return the places where an exit could go, in the order in which they run.
 
-    With `has_positions_of_input`, only those count that have a position for each one of the first input's.
+    With `has_positions_of_input`, only those count that have a position for each one of the first input's, or
+    for each token that merging has left of them.
     """
     ends = _residual_ends(graph)
     if len(ends) < _FEW_BLOCKS:
         ends = [(layer, [layer, *folded_followers(layer)][-1]) for layer in weighted_layers(graph)]
     shapes = ProbeShapes(graph)
-    places = (_place(layer, _past_activation(end).output(0), graph.input(0), shapes) for layer, end in ends)
-    return [
-        place
-        for place in places
-        if place and (not has_positions_of_input or _has_positions_of(place, graph.input(0), shapes))
-    ]
+    found = filter(
+        None, (_place(layer, _past_activation(end).output(0), graph.input(0), shapes) for layer, end in ends)
+    )
+    if not has_positions_of_input:
+        return list(found)
+    places = []
+    for place in found:
+        sizes = token_sizes(place.tensor, graph)
+        if _has_positions_of(place, sizes or graph.input(0), shapes):
+            places.append(dataclasses.replace(place, sizes=Symbol(sizes)) if sizes else place)
+    return places
 
 
 def _residual_ends(graph: ov.Model) -> list[tuple[ov.Node, ov.Node]]:
@@ -126,6 +145,6 @@ def _place(layer: ov.Node, tensor: ov.Output, first_input: ov.Output, shapes: Pr
     return Place(tensor, axis, channels, has_tokens=kind == "linear" and rank > 2 and axis == rank - 1)
 
 
-def _has_positions_of(place: Place, first_input: ov.Output, shapes: ProbeShapes) -> bool:
-    pairs = zip(shapes.both(place.tensor), shapes.both(first_input), strict=True)
+def _has_positions_of(place: Place, tokens: ov.Output, shapes: ProbeShapes) -> bool:
+    pairs = zip(shapes.both(place.tensor), shapes.both(tokens), strict=True)
     return all(len(given) == 2 and math.prod(own) == math.prod(given) * place.channels for own, given in pairs)
