@@ -15,5 +15,6 @@ BUILT_IN_TASKS = {
     "token-classification": ("token_classification", "TokenClassification"),
     "question-answering": ("question_answering", "QuestionAnswering"),
     "text-recognition": ("text_recognition", "TextRecognition"),
+    "transcription": ("transcription", "Transcription"),
     "speech": ("speech", "Speech"),
 }

@@ -121,6 +121,7 @@ class Signature:
             a graph does not show.
         padding: The value that fills up each input along axis 1. It is empty unless export has shown that
             padding changes no output.
+        stepped: The first inputs of a causal graph, which it is given one token at a time while it keeps a state.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -128,6 +129,7 @@ class Signature:
     limits: tuple[Limit, ...] = ()
     embedding_rows: tuple[int, ...] = ()
     padding: tuple[int, ...] = added_field(())
+    stepped: tuple[str, ...] = added_field(())
 
     @property
     def batched(self) -> bool:
@@ -167,6 +169,7 @@ class Signature:
             limits=limits,
             embedding_rows=tuple(stored["embedding_rows"]),
             padding=tuple(stored.get("padding", ())),
+            stepped=tuple(stored.get("stepped", ())),
         )
 
     @classmethod

@@ -17,6 +17,7 @@ from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.decoders import Decoder
 from ovdeploy.tasks.early_exits import Exit
+from ovdeploy.tasks.transcription_rules import TranscriptionRules
 from ovdeploy.version import __version__
 
 MANIFEST_FILE = "manifest.json"
@@ -36,6 +37,8 @@ IN_ORDER = "in-order"
 # The flow in which each graph is a stage, which answers the rows that it marks in its output `LEAVES`.
 CASCADE = "cascade"
 LEAVES = "leaves"
+# The flow in which an encoder hears each window of a recording, and a decoder writes its text token by token.
+TRANSCRIBING = "transcribing"
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ class Manifest:
         graphs: The graphs of a bundle that has several. Empty for a bundle of one.
         flow: The name of the way in which several graphs run together. None for a bundle of one.
         faster_precision: A second float arithmetic that the verdict covers, "bf16". It is used on CPUs that prefer it.
+        transcription: How a Whisper model hears a recording and chooses its tokens.
     """
 
     signature: Signature
@@ -119,6 +123,7 @@ class Manifest:
     graphs: tuple[GraphSpec, ...] = added_field(())
     flow: str | None = added_field(None)
     faster_precision: str | None = added_field(None)
+    transcription: TranscriptionRules | None = added_field(None)  # noqa: RUF009
 
     @property
     def signatures(self) -> dict[str, Signature]:
@@ -218,6 +223,8 @@ class Manifest:
             fields["decoder"] = Decoder(**with_tuples(stored["decoder"]))
         if stored["preprocessing"]:
             fields["preprocessing"] = modality_from_json(stored["preprocessing"])
+        if stored.get("transcription"):
+            fields["transcription"] = TranscriptionRules(**with_tuples(stored["transcription"]))
         if "graphs" in stored:
             graphs = stored["graphs"]
             fields["graphs"] = tuple(

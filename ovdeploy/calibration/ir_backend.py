@@ -89,4 +89,4 @@ class IrBackend:
     def cost(self, calibrated: IrGraph, *, in_float: bool) -> GraphCost:
         """Estimate the time of each layer, with every group in float or with every group in INT8."""
         model = calibrated.source if in_float else calibrated.quantized
-        return graph_cost(model, self._data.feeds[0], self._settings.device)
+        return graph_cost(model, self._data.feeds[0], self._settings.device, stepped=self._signature.stepped)

@@ -24,7 +24,7 @@ from ovdeploy.graph.layers import weighted_layers
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import exact_engine
-from ovdeploy.runtime.several_graphs import FlowEngine, ModelEngine, joined_engines
+from ovdeploy.runtime.several_graphs import ModelEngine, flow_engine, joined_engines
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.samples import Sample
 
@@ -199,9 +199,9 @@ class _Recording:
         self, graphs: Mapping[str, ov.Model], manifest: Manifest, data: CalibrationData, settings: Settings
     ) -> None:
         engines = {name: Engine(graph, manifest.signatures[name], settings) for name, graph in graphs.items()}
-        self._engine = FlowEngine(engines, manifest)
+        self._engine = flow_engine(engines, manifest)
         self._data = data
-        self.calibration = self._engine.feeds_by_graph(feeds_of(data.calibration, manifest.signature))
+        self.calibration = self._engine.calibration_feeds(feeds_of(data.calibration, manifest.signature))
         self.model_calls = math.ceil(len(data.calibration) / (manifest.signature.fixed_batch or 1))
 
     @functools.cached_property

@@ -20,6 +20,7 @@ from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.checkpoints.sentence_configs import SentenceConfig
 from ovdeploy.checkpoints.sentence_head import attach
+from ovdeploy.checkpoints.whisper_settings import WHISPER
 from ovdeploy.errors import InputError, OvdeployError, first_few, gist
 from ovdeploy.imports import import_extra
 from ovdeploy.tasks.base import Task
@@ -120,11 +121,12 @@ def _class_of(transformers: Any, config: Any, name: str, task: str, *, pools: bo
         return kind if kind and named.endswith("Model") and "LMHead" not in named else transformers.AutoModel
     if not (isinstance(kind, type) and hasattr(kind, "from_pretrained")):
         raise InputError(f"transformers has no class {named}; name your code with --arch.")
-    if task != Task.name and named != "AutoModel" and kind.can_generate() and not named.endswith("ForCTC"):  # type: ignore[attr-defined]
+    is_generative = named != "AutoModel" and kind.can_generate() and not named.endswith("ForCTC")  # type: ignore[attr-defined]
+    if is_generative and named != WHISPER and task != Task.name:
         raise InputError(
             f"{name} is a generative model ({named}), which writes its answer a token at a time, and ovdeploy does "
-            "not do that. Export it with optimum-intel (optimum-cli export openvino), and run it with OpenVINO GenAI "
-            "or OpenVINO Model Server. For one forward pass and its raw outputs, pass --task other."
+            "that only for Whisper. Export it with optimum-intel (optimum-cli export openvino), and run it with "
+            "OpenVINO GenAI or OpenVINO Model Server. For one forward pass and its raw outputs, pass --task other."
         )
     return kind
 
@@ -175,6 +177,7 @@ def described(
     image processor.
     """
     module.config.use_cache = False
+    module.name_or_path = processors_in
     metadata = metadata_of(transformers, processors_in, module, has_text_settings=sentence is not None)
     rebuilding: dict[str, Any] = {
         CONFIG: json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}

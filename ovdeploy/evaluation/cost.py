@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
 import openvino as ov
 
@@ -11,6 +12,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.graph.cost import GraphCost, estimate_cost
 from ovdeploy.graph.shapes import with_input_shapes
+from ovdeploy.graph.steps import step_of, stepping_nodes
 from ovdeploy.runtime.devices import saturates
 from ovdeploy.runtime.kernels import runs_int8
 from ovdeploy.runtime.several_graphs import feeds_by_graph
@@ -30,8 +32,10 @@ def bundle_cost(bundle: Bundle, feed: Tensors, device: str) -> float:
     """
     manifest = bundle.manifest
     graphs = bundle.read_graphs()
+    precision = manifest.inference_precision
     costs = [
-        manifest.share_of(name) * graph_cost(graphs[name], own_feed, device, manifest.inference_precision).total
+        manifest.share_of(name)
+        * graph_cost(graphs[name], own_feed, device, precision, stepped=manifest.signatures[name].stepped).total
         for name, feeds in feeds_by_graph(graphs, manifest, feed, device).items()
         for own_feed in feeds
     ]
@@ -40,19 +44,36 @@ def bundle_cost(bundle: Bundle, feed: Tensors, device: str) -> float:
     return math.fsum(costs)
 
 
-def graph_cost(model: ov.Model, feed: Tensors, device: str, inference_precision: str = "f32") -> GraphCost:
-    """Estimate each kernel's time on inputs of the shapes of `feed`, with float layers in `inference_precision`."""
+def graph_cost(
+    model: ov.Model, feed: Tensors, device: str, inference_precision: str = "f32", *, stepped: Sequence[str] = ()
+) -> GraphCost:
+    """Estimate each kernel's time on inputs of the shapes of `feed`, with float layers in `inference_precision`.
+
+    `stepped` names the inputs that a causal graph is given one token at a time.
+    """
     is_16_bit = inference_precision in ("bf16", "f16")
-    return estimate_cost(
-        sized_like(model, feed), int8_gain=int8_gain(device), is_16_bit=is_16_bit, shapes_vary=_has_free_size(model)
+    return _cost(
+        functools.partial(estimate_cost, int8_gain=int8_gain(device), is_16_bit=is_16_bit), model, feed, stepped
     )
 
 
-def cost_in_int8(model: ov.Model, feed: Tensors, device: str) -> GraphCost:
+def cost_in_int8(model: ov.Model, feed: Tensors, device: str, *, stepped: Sequence[str] = ()) -> GraphCost:
     """Estimate the time that each kernel of a float graph would take if its layers with weights were in INT8."""
-    return estimate_cost(
-        sized_like(model, feed), int8_gain=int8_gain(device), as_if_quantized=True, shapes_vary=_has_free_size(model)
+    return _cost(
+        functools.partial(estimate_cost, int8_gain=int8_gain(device), as_if_quantized=True), model, feed, stepped
     )
+
+
+def _cost(estimate: Callable[..., GraphCost], model: ov.Model, feed: Tensors, stepped: Sequence[str]) -> GraphCost:
+    """Return what `estimate` gives for one call, or for all the steps of a sequence, which each read the weights."""
+    if not stepped:
+        return estimate(sized_like(model, feed), shapes_vary=_has_free_size(model))
+    sized = sized_like(model, step_of(feed, stepped, 0))
+    stepping = stepping_nodes(sized, stepped)
+    runs = {
+        node.get_friendly_name(): feed[stepped[0]].shape[1] for node in sized.get_ops() if node.get_name() in stepping
+    }
+    return GraphCost({name: cost * runs.get(name, 1) for name, cost in estimate(sized).kernels.items()})
 
 
 def _has_free_size(model: ov.Model) -> bool:

@@ -31,6 +31,7 @@ class ConversionOptions(ImageOptions, total=False):
     input_shape: Any
     fixed_batch: bool
     sample_rate: int | None
+    language: str | None
     task: str | None
     output_range: Sequence[float] | str | None
     decoder: str | Callable[..., Any] | None

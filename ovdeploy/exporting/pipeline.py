@@ -147,6 +147,13 @@ def _convert(model: Any, loaded: TorchModel | None, job: Job) -> tuple[Exported,
     The fingerprint is None unless a verb pruned or trained the model from another one.
     """
     if loaded:
+        from ovdeploy.exporting.from_whisper import export_whisper, is_whisper
+
+        if is_whisper(loaded, job):
+            return export_whisper(loaded, job), loaded.metadata.original
+    if job.options.get("language"):
+        raise InputError("--language is for Whisper models. Leave it out.")
+    if loaded:
         from ovdeploy.exporting.from_torch import export_torch
 
         return export_torch(loaded, job), loaded.metadata.original

@@ -40,3 +40,11 @@ class Timed(Protocol):
 
     def seconds_in(self, tensor: Array) -> float:
         """Return how long each item in a tensor of the model's first input lasts."""
+
+
+@runtime_checkable
+class Spoken(Protocol):
+    """A modality whose `encode` can be told an item's `language`, and asked for `timestamps`."""
+
+    def language_index(self, language: str | None) -> int:
+        """Return the model's index for a code such as "en". Raise InputError if it lacks that language."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -16,6 +17,7 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy.errors import InputError
+from ovdeploy.graph.steps import step_of, with_state
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.builds import Build, at_other_shape, compile_graph, on_first_device
 from ovdeploy.runtime.devices import Settings
@@ -51,7 +53,8 @@ class Engine:
         if isinstance(model, Build):
             self.build = model
         else:
-            self.build = on_first_device(settings.device, lambda device: _compile_unless_npu(model, settings, device))
+            graph = with_state(model, signature.stepped) if signature.stepped else model
+            self.build = on_first_device(settings.device, lambda device: _compile_unless_npu(graph, settings, device))
         self.signature = signature
         self.compiled = self.build.compiled
         self.device = self.build.device
@@ -114,6 +117,26 @@ class Engine:
         outputs = request.run(arrays, self._kept)
         request.idle.append(request)
         return outputs
+
+    @contextlib.contextmanager
+    def sequence(self, constant: Tensors) -> Iterator[Callable[[Tensors], Tensors]]:
+        """Begin a sequence on a causal graph, and yield the function that runs its next step and returns the outputs.
+
+        That takes one token of each of the signature's `stepped` inputs, unchecked. `constant` has the other inputs.
+        """
+        stepped = self.signature.stepped
+        unsent = [constant[spec.name] for spec in self.signature.inputs[len(stepped) :]]
+        request = self._pool.take()
+        request.reset_state()
+
+        def step(inputs: Tensors) -> Tensors:
+            outputs = request.run([*(inputs[name] for name in stepped), *unsent])
+            # The request keeps an input that it is not given again.
+            unsent.clear()
+            return self._named(outputs)
+
+        yield step
+        request.idle.append(request)
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
         """Yield the outputs for each set of inputs, in order. The next inputs are made while earlier ones run."""
@@ -182,12 +205,14 @@ class Engine:
                 waiters.shutdown(wait=False)
 
     def _pool_for(self, arrays: Sequence[Array]) -> Pool | None:
-        """Return the pool of infer requests that can run the batch in `arrays`, or None if the batch has to be split.
+        """Return the pool of infer requests that can run the batch in `arrays`, or None if it has to run in parts.
 
         The first batch of another size than was compiled for makes it compile a copy with a free batch axis, if it can.
         """
         if self._whole:
             return self._whole._pool_for(arrays)
+        if self.signature.stepped:
+            return None
         if self._other_shapes and arrays[0].shape[1:] in self._other_shapes:
             return self._engine_for(arrays[0].shape[1:])._pool_for(arrays)
         if self._batch is None or len(arrays[0]) == self._batch:
@@ -217,7 +242,12 @@ class Engine:
         return self._engines_by_shape[shape]
 
     def _in_parts(self, arrays: Sequence[Array]) -> Tensors:
-        """Run a batch in parts of the size that the model takes, and join their outputs."""
+        """Run a batch in parts of the size that the model takes, or a sequence in steps, and join their outputs."""
+        if self.signature.stepped:
+            inputs = {spec.name: array for spec, array in zip(self.signature.inputs, arrays, strict=True)}
+            with self.sequence(inputs) as step:
+                steps = [step(step_of(inputs, self.signature.stepped, at)) for at in range(arrays[0].shape[1])]
+            return {name: np.concatenate([one[name] for one in steps], 1) for name in self._output_names}
         parts = self._pipelined(split(arrays, self._batch or 1))
         return joined(parts, self.signature, len(arrays[0]), self.build.squeezed)
 

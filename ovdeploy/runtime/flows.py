@@ -8,12 +8,14 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
 
-from ovdeploy.bundle.manifest import CASCADE, IN_ORDER, LEAVES, Manifest
+from ovdeploy.bundle.manifest import CASCADE, IN_ORDER, LEAVES, TRANSCRIBING, Manifest
 from ovdeploy.errors import InputError
+from ovdeploy.runtime.transcribing import Transcribing
 from ovdeploy.signature import Array, Signature, Tensors
 
 
@@ -25,6 +27,9 @@ class RunnableGraph(Protocol):
 
     def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
         """Yield the graph's outputs for each set of inputs, in order. It may read ahead in `stream`."""
+
+    def sequence(self, constant: Tensors) -> AbstractContextManager[Callable[[Tensors], Tensors]]:
+        """Begin a sequence on a causal graph, and give the function that runs its next step."""
 
 
 class Flow(Protocol):
@@ -163,7 +168,7 @@ def _with_outputs_of(graph: RunnableGraph, signature: Signature, stream: Iterabl
 
 
 # Makes each flow from a manifest, and refuses one whose graphs it cannot run.
-FLOWS: dict[str, Callable[[Manifest], Flow]] = {IN_ORDER: InOrder, CASCADE: Cascade}
+FLOWS: dict[str, Callable[[Manifest], Flow]] = {IN_ORDER: InOrder, CASCADE: Cascade, TRANSCRIBING: Transcribing}
 
 
 def flow_of(manifest: Manifest) -> Flow:

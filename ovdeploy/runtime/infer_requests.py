@@ -181,6 +181,11 @@ class InferRequest:
             views = self._checks(views)
         return [views[index].copy() for index in (range(len(views)) if kept is None else kept)]
 
+    def reset_state(self) -> None:
+        """Make a model that keeps a state forget its earlier calls."""
+        with lifecycle.in_openvino():
+            self._request.reset_state()
+
     def cancel(self) -> None:
         if not lifecycle.is_unsafe:
             self._request.cancel()

@@ -13,6 +13,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.graph.layers import folded_followers, layer_kind, weight_source, weighted_layers
 from ovdeploy.graph.names import module_of
 from ovdeploy.graph.operators import RECURRENT
+from ovdeploy.graph.steps import step_of
 from ovdeploy.runtime.builds import at_other_shape
 from ovdeploy.runtime.devices import Settings, capabilities, int8_convolution
 from ovdeploy.runtime.engine import Engine
@@ -186,13 +187,17 @@ def profile(
             model = at_other_shape(model, array.shape[1:])
     engine = Engine(model, signature, dataclasses.replace(settings, mode="latency", profile=True))
     request = engine.compiled.create_infer_request()
+    steps = feed[signature.stepped[0]].shape[1] if signature.stepped else 1
     for _ in range(runs):
-        request.infer(list(feed.values()))
-    seconds = {entry.node_name: entry.real_time.total_seconds() for entry in request.profiling_info}
+        request.reset_state()
+        for step in range(steps):
+            request.infer(step_of(feed, signature.stepped, step) if signature.stepped else list(feed.values()))
+    seconds = {entry.node_name: steps * entry.real_time.total_seconds() for entry in request.profiling_info}
     # A GPU's request names its times after the model's nodes, and the last kernels go by the names of the outputs.
     is_cpu = engine.device == "CPU"
     return [
-        KernelTime(one, seconds.get(one.name, 0.0) if is_cpu else one.seconds) for one in kernels_of(engine.compiled)
+        KernelTime(one, seconds.get(one.name, 0.0) if is_cpu else steps * one.seconds)
+        for one in kernels_of(engine.compiled)
     ]
 
 

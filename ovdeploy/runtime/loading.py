@@ -17,6 +17,7 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.nodes import folded
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.graph.stages import StageGraph
+from ovdeploy.graph.steps import with_state
 from ovdeploy.runtime import devices, lifecycle, onnx_layers
 from ovdeploy.runtime.builds import Build, at_other_shape, compile_graph, on_first_device
 from ovdeploy.runtime.compile_cache import CacheEntry
@@ -212,7 +213,10 @@ class Loader:
             if build:
                 return build
         graph = self.graph()
-        if self.checks_ranges:
+        if self._signature.stepped:
+            # Its flow chooses its tokens, so they need no checks.
+            graph = with_state(graph, self._signature.stepped)
+        elif self.checks_ranges:
             from ovdeploy.runtime.range_checks import wants_range_checks, with_range_checks
 
             if wants_range_checks(self.bundle):
@@ -278,7 +282,9 @@ class LoadedModel:
             graph = part.read_model()
             engine = Engine(graph, part.signature, settings)
             prefix = manifest.node_prefix(name)
-            layers.extend(layer_precisions(graph, engine.compiled, manifest.modules, prefix))
+            # The kernels that only fill a state do not show in a compiled model.
+            shown = compile_graph(graph, engine.device, settings) if part.signature.stepped else engine
+            layers.extend(layer_precisions(graph, shown.compiled, manifest.modules, prefix))
             return exact_engine(graph, part.signature, settings) or engine
 
         return cls(bundle, joined_engines(manifest, engine_for), layers)

@@ -21,6 +21,7 @@ from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, OvdeployError, choose
+from ovdeploy.modalities.abilities import Spoken
 from ovdeploy.modalities.base import Encoded
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime import compile_cache, lifecycle
@@ -222,6 +223,8 @@ class Predictor:
         threshold: float | None = None,
         bgr: bool = False,
         nms_threshold: float | None = None,
+        language: str | None = None,
+        timestamps: bool = False,
     ) -> Prediction:
         """Prepare one item, run the model on it, and return the answer, such as its labels and scores.
 
@@ -233,10 +236,12 @@ class Predictor:
             threshold: The least score of a detector's boxes. The default is the export's.
             bgr: Whether pixels are in OpenCV's order.
             nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
+            language: The code of the language that a Whisper model hears, such as "en". By default it is detected.
+            timestamps: Whether a Whisper model cuts even a clip of up to 30 seconds into segments.
         """
         _check_top_k(top_k)
         engine = self._answering()
-        encoded = self._encoder(item, bgr=bgr)
+        encoded = self._encoder(item, bgr=bgr, **self._of_speech(language, timestamps))
         if encoded.truncated and "truncated" not in self._encoder.warned:
             self._encoder.warned.add("truncated")
             journal.warn_aloud(
@@ -256,6 +261,8 @@ class Predictor:
         threshold: float | None = None,
         bgr: bool = False,
         nms_threshold: float | None = None,
+        language: str | None = None,
+        timestamps: bool = False,
     ) -> Prediction:
         """Return the answer for one item, working in another thread so that the event loop goes on.
 
@@ -265,11 +272,20 @@ class Predictor:
             threshold: The least score of a detector's boxes. The default is the export's.
             bgr: Whether pixels are in OpenCV's order.
             nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
+            language: The code of the language that a Whisper model hears, such as "en". By default it is detected.
+            timestamps: Whether a Whisper model cuts even a clip of up to 30 seconds into segments.
         """
         import asyncio
 
         return await asyncio.to_thread(
-            self.predict, item, top_k=top_k, threshold=threshold, bgr=bgr, nms_threshold=nms_threshold
+            self.predict,
+            item,
+            top_k=top_k,
+            threshold=threshold,
+            bgr=bgr,
+            nms_threshold=nms_threshold,
+            language=language,
+            timestamps=timestamps,
         )
 
     def predict_many(
@@ -280,6 +296,8 @@ class Predictor:
         threshold: float | None = None,
         bgr: bool = False,
         nms_threshold: float | None = None,
+        language: str | None = None,
+        timestamps: bool = False,
     ) -> Iterator[Prediction]:
         """Yield the answer for each item, in order. Files are decoded while the model runs, and texts run by length.
 
@@ -289,10 +307,13 @@ class Predictor:
             threshold: The least score of a detector's boxes. The default is the export's.
             bgr: Whether pixels are in OpenCV's order.
             nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
+            language: The code of the language that a Whisper model hears, such as "en". By default it is detected.
+            timestamps: Whether a Whisper model cuts even a clip of up to 30 seconds into segments.
         """
         _check_top_k(top_k)
         decode = self._decoder(top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
-        return self._each("predict_many", items, lambda item: self._encoder(item, bgr=bgr), decode)
+        options = self._of_speech(language, timestamps)
+        return self._each("predict_many", items, lambda item: self._encoder(item, bgr=bgr, **options), decode)
 
     def encode(self, item: Any, *, bgr: bool = False) -> Tensors:
         """Preprocess one item, such as an image or a text, and return the input tensors that `run` takes.
@@ -380,6 +401,16 @@ class Predictor:
     def _task(self) -> Task:
         return Task.of(self._manifest)
 
+    def _of_speech(self, language: str | None, timestamps: bool) -> dict[str, Any]:
+        """Return these options of `predict` for the encoder. Raise InputError if the model cannot follow them."""
+        if language is None and not timestamps:
+            return {}
+        if not isinstance(self._manifest.modality, Spoken):
+            raise InputError(
+                f"A language and timestamps are for Whisper models; this one's task is '{self._task.name}'."
+            )
+        return {"language": language, "timestamps": timestamps}
+
     def _decoder(self, **options: Any) -> Callable[[Encoded, Tensors], Prediction]:
         """Return the function that turns an encoded item and the model's outputs into a Prediction."""
         task = self._task
@@ -462,7 +493,9 @@ def _refuse_state(bundle: Bundle, engine: ModelEngine) -> None:
     A Predictor reuses its infer requests, so each call would start from the state that some other call left.
     """
     with lifecycle.in_openvino():
-        keeps_state = any(one.compiled.create_infer_request().query_state() for one in engines_in(engine).values())
+        # A causal graph's state lasts for one sequence.
+        others = [one for one in engines_in(engine).values() if not one.signature.stepped]
+        keeps_state = any(one.compiled.create_infer_request().query_state() for one in others)
     if keeps_state:
         raise InputError(
             f"{bundle} keeps a state between calls, and a Predictor's calls must be independent. Convert the model "

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import openvino as ov
 
-from ovdeploy.bundle.manifest import ONLY_GRAPH, Manifest
+from ovdeploy.bundle.manifest import CASCADE, ONLY_GRAPH, TRANSCRIBING, Manifest
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.flows import Cascade, flow_of
 from ovdeploy.runtime.inputs import InputChecker, in_batches
 from ovdeploy.runtime.read_ahead import ThreadQuota, read_ahead
+from ovdeploy.runtime.transcribing import Transcribing
 from ovdeploy.signature import Array, Tensors
 
 
@@ -79,6 +82,10 @@ class FlowEngine:
             self._flow.run(recorders, self._named(self._check(feed)))
         return {name: recorder.feeds for name, recorder in recorders.items()}
 
+    def calibration_feeds(self, feeds: Iterable[Tensors]) -> dict[str, list[Tensors]]:
+        """Return the inputs that each graph is calibrated on, given the model's. By default it is all of them."""
+        return self.feeds_by_graph(feeds)
+
     def _copied(self, stream: Iterable[Any]) -> Iterator[Tensors]:
         """Yield a checked copy of each set of inputs. A graph may read it after the caller has refilled its buffer."""
         return (self._named([array.copy() for array in self._check(inputs)]) for inputs in stream)
@@ -87,7 +94,17 @@ class FlowEngine:
         return {spec.name: array for spec, array in zip(self.signature.inputs, arrays, strict=True)}
 
 
-class CascadeEngine(FlowEngine):
+class _CallByCallEngine(FlowEngine):
+    """Runs a flow that chooses its next graph by the last one's outputs, so that only whole calls can overlap."""
+
+    def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
+        """Yield the outputs for each set of inputs, in order. Each of the device's streams takes a call at a time."""
+        threads = math.ceil((self.build.threads or 1) / (self.build.streams or 1)) if self.device == "CPU" else 0
+        run = self.quota.counted(lambda inputs: self._flow.run(self.engines, inputs), threads)
+        return read_ahead(run, self._copied(stream), self.parallel_requests, can_wait=lambda _: True)
+
+
+class CascadeEngine(_CallByCallEngine):
     """Runs the stages of a cascade, and counts the rows that each of them answers."""
 
     _flow: Cascade
@@ -114,15 +131,29 @@ class CascadeEngine(FlowEngine):
         other._flow = flow
         return other
 
-    def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
-        """Yield the outputs for each set of inputs, in order. Each of the device's streams takes a call at a time."""
-        threads = math.ceil((self.build.threads or 1) / (self.build.streams or 1)) if self.device == "CPU" else 0
-        run = self.quota.counted(lambda inputs: self._flow.run(self.engines, inputs), threads)
-        return read_ahead(run, self._copied(stream), self.parallel_requests, can_wait=lambda _: True)
-
     def feeds_by_graph(self, feeds: Iterable[Tensors]) -> dict[str, list[Tensors]]:
         """Return the inputs that each stage gets for each feed, if no row leaves early."""
         return FlowEngine.feeds_by_graph(self.without_shortcuts(), feeds)
+
+
+class TranscribingEngine(_CallByCallEngine):
+    """Runs a Whisper model's encoder and decoder."""
+
+    _flow: Transcribing
+
+    def __init__(self, engines: Mapping[str, Engine], manifest: Manifest) -> None:
+        super().__init__(engines, manifest)
+        self._manifest = manifest
+
+    def feeds_by_graph(self, feeds: Iterable[Tensors]) -> dict[str, list[Tensors]]:
+        """Return the inputs that each graph gets for each feed, if no clip is heard again in the whole window."""
+        usual = copy.copy(self)
+        usual._flow = Transcribing(self._manifest, doubts_short_windows=False)
+        return FlowEngine.feeds_by_graph(usual, feeds)
+
+    def calibration_feeds(self, feeds: Iterable[Tensors]) -> dict[str, list[Tensors]]:
+        """Return what each graph gets for some clips and for one long recording, with the tokens that are written."""
+        return FlowEngine.feeds_by_graph(self, self._flow.calibration_inputs(feeds))
 
 
 class _Recorder:
@@ -139,6 +170,19 @@ class _Recorder:
     def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
         return map(self, stream)
 
+    @contextlib.contextmanager
+    def sequence(self, constant: Tensors) -> Iterator[Callable[[Tensors], Tensors]]:
+        """Run a sequence step by step, and keep it as one call with all of its tokens."""
+        steps: list[Tensors] = []
+        with self._engine.sequence(constant) as run_step:
+
+            def step(inputs: Tensors) -> Tensors:
+                steps.append(inputs)
+                return run_step(inputs)
+
+            yield step
+        self.feeds.append({name: np.concatenate([one[name] for one in steps], 1) for name in steps[0]} | constant)
+
 
 # Runs a model under OpenVINO, however many graphs it has.
 ModelEngine = Engine | FlowEngine
@@ -151,11 +195,13 @@ def joined_engines(manifest: Manifest, engine_for: Callable[[str], Engine]) -> M
     """
     if not manifest.graphs:
         return engine_for(ONLY_GRAPH)
-    return _flow_engine({name: engine_for(name) for name in manifest.signatures}, manifest)
+    return flow_engine({name: engine_for(name) for name in manifest.signatures}, manifest)
 
 
-def _flow_engine(engines: Mapping[str, Engine], manifest: Manifest) -> FlowEngine:
-    return (CascadeEngine if manifest.is_cascade else FlowEngine)(engines, manifest)
+def flow_engine(engines: Mapping[str, Engine], manifest: Manifest) -> FlowEngine:
+    """Return the engine that runs the graphs of `engines` together, as the manifest's flow says."""
+    kinds: dict[str | None, type[FlowEngine]] = {CASCADE: CascadeEngine, TRANSCRIBING: TranscribingEngine}
+    return kinds.get(manifest.flow, FlowEngine)(engines, manifest)
 
 
 def engine_of(graphs: Mapping[str, ov.Model], manifest: Manifest, settings: Settings) -> ModelEngine:
@@ -183,4 +229,4 @@ def feeds_by_graph(
     if not manifest.graphs:
         return {ONLY_GRAPH: [feed]}
     engines = {name: Engine(graph, manifest.signatures[name], Settings(device)) for name, graph in graphs.items()}
-    return _flow_engine(engines, manifest).feeds_by_graph([feed])
+    return flow_engine(engines, manifest).feeds_by_graph([feed])

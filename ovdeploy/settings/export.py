@@ -63,6 +63,9 @@ class InputSettings:
     sample_rate: int | None = setting(
         None, "The model takes a waveform at this rate. Default: from its config.", type=int, metavar="HZ"
     )
+    language: str | None = setting(
+        None, "The language that Whisper hears, such as en. Default: detected.", metavar="CODE", holds=Holds.PUBLIC
+    )
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from ovdeploy.modalities.base import Modality
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.decoders import Decoder
 from ovdeploy.tasks.early_exits import Exit
+from ovdeploy.tasks.transcription_rules import TranscriptionRules
 
 
 class ModelFacts(Protocol):
@@ -63,6 +64,10 @@ class ModelFacts(Protocol):
     @property
     def similarity(self) -> str | None:
         """How an embedding model's vectors are compared, where that is not by the cosine."""
+
+    @property
+    def transcription(self) -> TranscriptionRules | None:
+        """How a Whisper model hears a recording and chooses its tokens."""
 
 
 def class_name(model: ModelFacts, index: int, unnamed: str = "{}") -> str:

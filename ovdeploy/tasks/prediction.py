@@ -11,6 +11,23 @@ from ovdeploy.tasks.model_facts import ModelFacts, class_name
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A part of a transcript, such as a sentence.
+
+    Attributes:
+        start: When it begins, in seconds from the start of the recording.
+        end: When it ends.
+        text: What is said.
+        score: The geometric mean of its tokens' probabilities.
+    """
+
+    start: float
+    end: float
+    text: str
+    score: float
+
+
+@dataclass(frozen=True)
 class Prediction(Result):
     """What a model says of one input, best first.
 
@@ -27,6 +44,8 @@ class Prediction(Result):
         spans: The first and last-plus-one character of each entity or answer.
         text: The best answer to a question, or a transcript.
         truncated: The number of tokens that were cut, being past the model's limit.
+        segments: The parts of a Whisper model's transcript, with their times.
+        language: The code of that transcript's language, such as "en". For silence none is detected.
     """
 
     labels: tuple[str, ...]
@@ -39,6 +58,8 @@ class Prediction(Result):
     spans: tuple[tuple[int, int], ...] | None = None
     text: str | None = None
     truncated: int = 0
+    segments: tuple[Segment, ...] | None = None
+    language: str | None = None
 
     @property
     def label(self) -> str | None:
@@ -58,7 +79,8 @@ class Prediction(Result):
     def to_dict(self) -> dict[str, Any]:
         """Return the prediction as plain JSON data. A mask and pixels are left out, being as large as the image."""
         names = ["label", "score", "labels", "scores", "indices"]
-        names += [name for name in ("boxes", "values", "spans", "text") if getattr(self, name) is not None]
+        optional = ("boxes", "values", "spans", "text", "segments", "language")
+        names += [name for name in optional if getattr(self, name) is not None]
         if self.is_image:
             names.remove("values")
         if self.truncated:

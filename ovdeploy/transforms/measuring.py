@@ -120,8 +120,9 @@ class Yardstick:
     def _time_of(self, model: Model) -> float:
         rewrites = rewrites_for(model.manifest.signature)
         graphs = {name: simplified(graph, rewrites) for name, graph in model.graphs.items()}
+        device = self._session.settings.device
         return math.fsum(
-            share * cost_in_int8(graphs[name], call, self._session.settings.device).total
+            share * cost_in_int8(graphs[name], call, device, stepped=model.manifest.signatures[name].stepped).total
             for feed, share in self._session.costed_feeds(model.manifest)
             for name, call in self._calls(model, feed)
         )

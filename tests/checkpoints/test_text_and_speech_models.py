@@ -166,7 +166,7 @@ def test_a_model_that_does_not_mask_its_padding_is_never_padded():
         assert together.scores == pytest.approx(predictor.predict(text).scores, abs=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "WhisperForConditionalGeneration", "T5ForConditionalGeneration"])
+@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "T5ForConditionalGeneration"])
 def test_a_generative_model_is_refused_before_its_weights_are_read(kind):
     getattr(transformers, kind).config_class(architectures=[kind]).save_pretrained("model")
     with pytest.raises(ovdeploy.InputError, match=rf"generative model \({kind}\).*OpenVINO GenAI"):

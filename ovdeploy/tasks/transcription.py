@@ -1,0 +1,104 @@
+"""Speech to text with a model that writes tokens, as Whisper does. Its flow gives the tokens and their segments."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ovdeploy.errors import InputError
+from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.tasks.prediction import Prediction, Segment
+from ovdeploy.tasks.speech_to_text import SpeechToText
+from ovdeploy.tasks.spoken_text import normalised
+from ovdeploy.tasks.transcription_rules import (
+    HEARD_LANGUAGE,
+    PROBABILITIES,
+    SEGMENT_ENDS,
+    SEGMENT_TIMES,
+    TOKENS,
+    TranscriptionRules,
+)
+
+
+class Transcription(SpeechToText):
+    """Writes down what is said in a recording, with its language and the times of its segments."""
+
+    name = "transcription"
+    needs = "a Whisper model from transformers"
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return {TOKENS, SEGMENT_TIMES} <= {spec.name for spec in outputs}
+
+    @property
+    def rules(self) -> TranscriptionRules:
+        """The model's special tokens, languages and vocabulary."""
+        if self.manifest.transcription is None:
+            raise InputError(f"--task {self.name} needs {self.needs}.")
+        return self.manifest.transcription
+
+    def transcript(self, outputs: Tensors, context: Any) -> str:
+        return self.written(outputs[TOKENS])
+
+    def as_compared(self, text: str) -> str:
+        return normalised(text)
+
+    def written(self, tokens: Array) -> str:
+        """Return the text of some tokens, without the special ones and the spaces around it."""
+        pieces = _pieces_of(self.rules.vocabulary)
+        spelled = "".join(pieces[token] for token in tokens.tolist() if token < len(pieces))
+        return spelled.translate(_BYTES).encode("latin-1").decode("utf-8", "replace").strip()
+
+    def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
+        tokens = outputs[TOKENS]
+        segments = []
+        bounds = itertools.pairwise([0, *outputs[SEGMENT_ENDS].tolist()])
+        for (first, stop), (start, end) in zip(bounds, outputs[SEGMENT_TIMES].tolist(), strict=True):
+            if text := self.written(tokens[first:stop]):
+                of_text = outputs[PROBABILITIES][first:stop][tokens[first:stop] < self.rules.end]
+                segments.append(Segment(round(start, 2), round(end, 2), text, float(np.exp(np.log(of_text).mean()))))
+        language = int(outputs[HEARD_LANGUAGE][0])
+        return Prediction(
+            (),
+            (),
+            (),
+            text=self.written(tokens),
+            segments=tuple(segments),
+            language=self.rules.languages[language] if language >= 0 else None,
+        )
+
+    def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
+        """Return the mean squared change in the probability of the tokens that either model wrote.
+
+        A token that only one of them wrote has a probability of 0 in the other, so an unsure one counts for little.
+        """
+        squares = 0.0
+        count = 0
+        for pair in zip(reference, outputs, strict=True):
+            texts = [one[TOKENS][one[TOKENS] < self.rules.end].tolist() for one in pair]
+            before, after = (one[PROBABILITIES][one[TOKENS] < self.rules.end] for one in pair)
+            blocks = difflib.SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_matching_blocks()
+            shared = sum(float(before[a : a + size] @ after[b : b + size]) for a, b, size in blocks)
+            # A loop must not outweigh all the other samples.
+            squares += min(float(before @ before + after @ after) - 2 * shared, 2.0 * max(len(before), 1))
+            count += len(before)
+        return max(squares, 0.0) / max(count, 1)
+
+
+@functools.lru_cache(maxsize=4)
+def _pieces_of(vocabulary: str) -> list[str]:
+    return vocabulary.split(" ")
+
+
+def _bytes_by_character() -> dict[int, int]:
+    """Return the byte for each character that GPT-2's vocabulary has in the place of an unprintable one."""
+    unprintable = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    return {256 + index: byte for index, byte in enumerate(unprintable)}
+
+
+_BYTES = _bytes_by_character()
