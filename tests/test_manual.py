@@ -1,5 +1,6 @@
 """The manual's commands and the samples, run as a reader would."""
 
+import dataclasses
 import json
 import re
 import runpy
@@ -8,14 +9,22 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
+import openvino as ov
 import pytest
 import torch
 import torchvision
 import transformers
+from openvino import opset13 as ops
 from PIL import Image
 
+import line_readers
 import tiny
 import tiny_text
+from graphs import FIXTURES
+from ovdeploy.bundle.describing import describe_graph
+from ovdeploy.bundle.publishing import save_ir, write_manifest
+from ovdeploy.modalities.image import ImagePreprocessing
 
 ROOT = Path(__file__).parents[1]
 
@@ -115,6 +124,23 @@ def test_the_detector_training_sample_resumes(capsys, monkeypatch):
     printed = capsys.readouterr().out
     losses = [float(loss) for loss in re.findall(r"epoch \d: loss (.*)", printed)]
     assert len(losses) == 3 and losses[2] < losses[0] and printed.count("trained: int8, mAP") == 2
+
+
+def test_the_page_sample(capsys, monkeypatch):
+    # The detector marks what is red, which is the middle of each word.
+    x = ops.parameter([1, 3, -1, -1], np.float32, name="x")
+    model = ov.Model([ops.subtract(ops.gather(x, [0], 1), np.float32(0.5))], [x])
+    Path("det.ov").mkdir()
+    save_ir(model, Path("det.ov"))
+    described = dataclasses.replace(describe_graph(model), task="segmentation", preprocessing=ImagePreprocessing())
+    write_manifest(Path("det.ov"), described)
+    page = np.zeros((70, 90, 3), np.uint8)
+    for word, left, top in (("77", 50, 3), ("aB", 5, 6), ("-中", 20, 40)):
+        page[top : top + 16, left : left + 24, 2] = np.asarray(line_readers.line(word))[..., 2]
+        page[top + 4 : top + 12, left + 4 : left + 20, 0] = 255
+    Image.fromarray(page).save("page.png")
+    run_sample("read_page.py", "det.ov", FIXTURES / "bundle-v2-lines.ov", "page.png", monkeypatch=monkeypatch)
+    assert capsys.readouterr().out == "aB 77\n-中\n"
 
 
 def test_the_detection_sample(detector, capsys, monkeypatch):

@@ -154,6 +154,8 @@ class _Contest:
 
         Early rounds on few samples only remove alternatives. Each that is left is tested once, to limit false alarms.
         """
+        if self._leaves_nothing_to_gain():
+            return None
         left = list(alternatives)
         count = _FIRST_SAMPLES
         while left and count < len(self._data):
@@ -190,6 +192,18 @@ class _Contest:
             [other.records[index] for index in range(count)],
             not_finite=sum(other.not_finite[index] > guessed.not_finite[index] for index in range(count)),
         )
+
+    def _leaves_nothing_to_gain(self) -> bool:
+        """Return whether the guess scores so near to perfect that no alternative could be notably better."""
+        if not self._metric.is_share:
+            return False
+        count = _FIRST_SAMPLES
+        while True:
+            value = value_on_part(self._metric, self.against_guess(self._guess, count).before)
+            room = 1 - value if self._metric.higher_is_better else value
+            if not room < _NOTABLE_GAIN or count >= len(self._data):
+                return room < _NOTABLE_GAIN
+            count *= 2
 
     def _may_win(self, images: ImagePreprocessing, count: int) -> bool:
         scores = self.against_guess(images, count)

@@ -11,10 +11,10 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.free_axes import Axis, free_axes, resized
 from ovdeploy.exporting.probing import Run, attempt
-from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Limit, Signature, Tensors
 from ovdeploy.tasks.abilities import MakesImages
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Transcript
 
 # Their bits are opposite, so one of them lies in each half of any stride that is a power of two.
 _FIRST_OFFSETS = (21, 42)
@@ -75,8 +75,8 @@ def rounding_to(strides: Sequence[Limit], manifest: Manifest) -> Manifest:
 
     Raise InputError if it brings all images to one size, which the model does not take.
     """
-    images = manifest.preprocessing
-    if not strides or not isinstance(images, ImagePreprocessing):
+    images = manifest.modality.image_steps
+    if not strides or images is None:
         return manifest
     axes = range(images.size_axes.start, images.size_axes.stop)
     if images.size:
@@ -90,10 +90,11 @@ def rounding_to(strides: Sequence[Limit], manifest: Manifest) -> Manifest:
         return manifest
     steps = {limit.axis: limit.step for limit in strides if (limit.least or 0) % limit.step == 0}
     down, across = (steps.get(axis, 1) for axis in axes)
-    # Other kinds, such as lines of text, have their own rules for the size.
-    if (down, across) == (1, 1) or images.kind != ImagePreprocessing.kind:
+    if (down, across) == (1, 1):
         return manifest
-    # Resizing there and back would blur the picture that such a model makes.
-    images = dataclasses.replace(images, stride=(down, across), pads=isinstance(Task.of(manifest), MakesImages))
+    # Resizing there and back would blur the picture that a model makes. A line of text is padded anyway.
+    task = Task.of(manifest)
+    pads = isinstance(task, MakesImages) or task.label_type is Transcript
+    images = dataclasses.replace(images, stride=(down, across), pads=pads)
     journal.note(f"The model does not run at every size, so images are read as: {images}")
     return dataclasses.replace(manifest, preprocessing=images)

@@ -20,7 +20,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.exporting.image_input import guessed_options, image_layout, settle_preprocessing, wanted_size
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.probing import Run, attempt
-from ovdeploy.modalities.base import Modality
+from ovdeploy.modalities.base import Modality, image_steps_of
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.line_image import LinePreprocessing
 from ovdeploy.signature import Signature
@@ -101,7 +101,7 @@ def _preprocessing(signature: Signature, metadata: ModelMetadata, options: Conve
     if has_size_options or known is None:
         shape = signature.inputs[0].shape
         known = _usual_steps(dict(zip(layout[-len(shape) :], shape, strict=True)), options)
-        if own := metadata.preprocessing and metadata.preprocessing.image_steps:
+        if own := image_steps_of(metadata.preprocessing):
             known = dataclasses.replace(known, color=own.color, mean=own.mean, std=own.std)
     others: Any = {name: value for name, value in options.items() if name not in _SIZE_OPTIONS}
     return settle_preprocessing(signature.inputs, known, others, guessed=is_guessed)

@@ -178,6 +178,8 @@ def _line_axes(spec: LinePreprocessing, height: Symbol, width: Symbol) -> Axes:
     scaled = width * spec.height
     canvas = spec.least_width if spec.is_fixed else (scaled // height).at_least(spec.least_width)
     resized = ((scaled + height - 1) // height).at_most(canvas)
+    if spec.stride:
+        canvas = (canvas + spec.stride[1] - 1) // spec.stride[1] * spec.stride[1]
     return Axis(height, symbol(spec.height), symbol(0), spec.height), Axis(width, resized, symbol(0), canvas)
 
 

@@ -74,6 +74,8 @@ class LinePreprocessing(ImagePreprocessing):
         scaled = self.height * width
         canvas = self.least_width if self.is_fixed else max(scaled // height, self.least_width)
         resized = self.height, min(-(-scaled // height), canvas)
+        if self.stride:
+            canvas += -canvas % self.stride[1]
         return Geometry(original=(height, width), resized=resized, top=0, left=0, size=(self.height, canvas))
 
     def placed(self, band: Image.Image, geometry: Geometry) -> Image.Image:
@@ -91,7 +93,7 @@ def opencv_bilinear(pixels: Array, size: tuple[int, int]) -> Array:
 
     def across(rows: Array) -> Array:
         weights = share_right[:, None]
-        return (rows.take(left, 1) * (_WEIGHT_UNIT - weights) + rows.take(right, 1) * weights) >> 4
+        return np.asarray(rows.take(left, 1) * (_WEIGHT_UNIT - weights) + rows.take(right, 1) * weights) >> 4
 
     weights = share_below[:, None, None]
     upper = (across(planes[above]) * (_WEIGHT_UNIT - weights)) >> 16

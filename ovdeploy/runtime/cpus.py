@@ -54,7 +54,7 @@ def _quota_and_period(folder: Path) -> list[bytes]:
 def _group_folders(process: Path) -> Iterator[Path]:
     """Yield the folder of each control group that could limit the process's CPU time."""
     # Each group's path by its controller. That of cgroup v2 has no name.
-    groups = {}
+    groups: dict[str, PurePosixPath] = {}
     for line in os.fsdecode((process / "cgroup").read_bytes()).splitlines():
         _, controllers, path = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
