@@ -44,6 +44,8 @@ _SUFFIX = ".kept"
 _HEADER = b"ovdeploy-kept 1\n"
 _SALT_BYTES = 16
 _PIECE_BYTES = 1 << 22
+# An entry passes through memory whole, so files are kept in parts of this size.
+_PART_BYTES = 1 << 26
 _may_keep = ContextVar("may_keep", default=True)
 
 
@@ -175,6 +177,42 @@ def reused_records(key: bytes, kind: type[Record], make: Callable[[], list[Recor
         return records
     values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
     return [kind(**{name: values.get(f"{place} {name}") for name in names}) for place in range(values["count"])]
+
+
+def keep_files(key: bytes, files: Sequence[Path], text: str) -> None:
+    """Keep some files, and a text that goes with them, unless they would fill more than half of the cache."""
+    sizes = [file.stat().st_size for file in files]
+    if 2 * sum(sizes) >= size_limit():
+        return
+    for file, size in zip(files, sizes, strict=True):
+        for start in range(0, size, _PART_BYTES):
+            part = np.fromfile(file, np.uint8, min(_PART_BYTES, size - start), offset=start)
+            keep(content_key(key, file.name, start), {"part": part})
+    keep(key, {"names": np.array([file.name for file in files]), "sizes": np.array(sizes), "text": np.array(text)})
+
+
+def restore_files(key: bytes, folder: Path) -> str | None:
+    """Write the files that `keep_files` kept into `folder`, and return their text. If any is gone, leave none there."""
+    listed = load(key)
+    if listed is None:
+        return None
+    paths = [folder / name for name in listed["names"].tolist()]
+    if all(_restore(key, path, size) for path, size in zip(paths, listed["sizes"].tolist(), strict=True)):
+        return str(listed["text"])
+    for path in paths:
+        path.unlink(missing_ok=True)
+    return None
+
+
+def _restore(key: bytes, path: Path, size: int) -> bool:
+    """Write one kept file, and return whether all of its parts were there."""
+    with path.open("wb") as file:
+        for start in range(0, size, _PART_BYTES):
+            arrays = load(content_key(key, path.name, start))
+            if arrays is None:
+                return False
+            file.write(arrays["part"].data)
+    return True
 
 
 def kept_bytes() -> int:

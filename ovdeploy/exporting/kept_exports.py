@@ -14,8 +14,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ovdeploy import journal, reuse
 from ovdeploy.bundle.manifest import MANIFEST_FILE, Manifest, library_versions
 from ovdeploy.exporting.options import ExportOptions
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
 _LIBRARIES = frozenset({"torch", "torchvision", "timm", "transformers", "ovdeploy"})
 _OWN_CODE = ("checkpoints", "exporting", "graph", "modalities", "tasks", "bundle")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_FILE = "file "
 
 
 def export_key(named: Any, model: TorchModel, options: ExportOptions, hashes: Mapping[str, str]) -> bytes | None:
@@ -82,17 +79,15 @@ def _with_arrays(value: Any) -> Any:
 
 def keep_export(key: bytes, folder: Path, manifest: Manifest) -> None:
     """Keep the files of a finished export, and its manifest with the messages that the export gave."""
-    files = {_FILE + file.name: np.fromfile(file, np.uint8) for file in folder.iterdir()}
-    reuse.keep(key, files | {_FILE + MANIFEST_FILE: np.frombuffer(manifest.to_text().encode(), np.uint8)})
+    reuse.keep_files(key, [file for file in folder.iterdir() if file.name != MANIFEST_FILE], manifest.to_text())
 
 
 def restore_export(key: bytes, folder: Path) -> Manifest | None:
     """Write a kept export's files into `folder`, repeat its messages, and return its manifest; None if none is kept."""
-    files = reuse.load(key)
-    if files is None:
+    manifest = reuse.restore_files(key, folder)
+    if manifest is None:
         return None
-    for name, content in files.items():
-        (folder / name.removeprefix(_FILE)).write_bytes(content.data)
+    (folder / MANIFEST_FILE).write_text(manifest, encoding="utf-8")
     journal.note("Reusing the export of an earlier run")
     (step,) = json.loads((folder / MANIFEST_FILE).read_bytes())["steps"]
     for guess in step["assumptions"]:

@@ -14,6 +14,10 @@ from ovdeploy.signature import Array, Tensors
 class Tokenizing(Protocol):
     """A modality whose items are texts or pairs of texts, which it turns into tokens."""
 
+    @property
+    def max_length(self) -> int:
+        """The most tokens that one call may have."""
+
     def count_tokens(self, inputs: Tensors) -> int:
         """Return how many tokens an encoded item has, without its padding."""
 

@@ -138,6 +138,21 @@ def test_an_export_is_reused_until_a_weight_or_an_option_changes(text_folder, wo
     assert exported(labels=["no", "yes"])[1:] == (("no", "yes"), True)
 
 
+def test_files_are_kept_in_parts_and_come_back_whole_or_not_at_all(cache, monkeypatch):
+    monkeypatch.setattr(reuse, "_PART_BYTES", 1000)
+    contents = {"large": os.urandom(2500), "empty": b"", "even": os.urandom(2000)}
+    for name, content in contents.items():
+        Path(name).write_bytes(content)
+    reuse.keep_files(b"key", list(map(Path, contents)), "café")
+    whole, broken = Path("whole"), Path("broken")
+    whole.mkdir()
+    broken.mkdir()
+    assert reuse.restore_files(b"key", whole) == "café"
+    assert {file.name: file.read_bytes() for file in whole.iterdir()} == contents
+    reuse._file_for(reuse.content_key(b"key", "even", 1000)).unlink()
+    assert reuse.restore_files(b"key", broken) is None and not list(broken.iterdir())
+
+
 def test_the_export_of_the_users_own_code_is_not_kept(cache):
     Path("net.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(4, 2)\n")
     torch.save(torch.nn.Linear(4, 2).state_dict(), "net.pth")
