@@ -13,7 +13,7 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.benchmarking.results import Accuracy
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.data.dataset import Indexed, shuffled, stack
+from ovdeploy.data.dataset import Indexed, mixed_calls, shuffled, stack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, accuracy_metric
 from ovdeploy.evaluation.scoring import Scores, run_over
@@ -60,13 +60,14 @@ class Inputs:
     @classmethod
     def real(cls, bundle: Bundle, samples: Indexed, metric: Any, *, is_mixed: bool = False) -> Inputs:
         """Return `Inputs` that time the model on a few `samples`, and score it on all of them if they have labels."""
-        some = list(samples.subset(shuffled(len(samples))[: _MIXED_SAMPLES if is_mixed else SAMPLES_TO_SEE]))
-        chosen = accuracy_metric(metric, bundle.manifest, some[:SAMPLES_TO_SEE])
+        in_any_order = samples.subset(shuffled(len(samples)))
+        some = list(in_any_order.subset(range(min(SAMPLES_TO_SEE, len(samples)))))
+        chosen = accuracy_metric(metric, bundle.manifest, some)
         if chosen is None:
             journal.note("The data has no labels, so it is used for timing only")
         return cls(
             signature=bundle.signature,
-            examples=some,
+            examples=list(mixed_calls(in_any_order, _MIXED_SAMPLES)) if is_mixed else some,
             default_batch=bundle.signature.fixed_batch or 1,
             labelled=(samples, chosen) if chosen else None,
             is_mixed=is_mixed,

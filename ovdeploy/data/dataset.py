@@ -162,6 +162,18 @@ def shuffled(count: int) -> list[int]:
     return order
 
 
+def mixed_calls(samples: Indexed, count: int) -> Iterator[Sample]:
+    """Yield up to `count` calls of the first samples, as many of each, and each as a sample without a label.
+
+    A sample's calls are drawn at random: a query's first passage is often its relevant one, and so the slowest.
+    """
+    rng = np.random.default_rng(0)
+    for sample in samples.subset(range(min(count, len(samples)))):
+        calls = [sample.inputs, *sample.more]
+        for index in rng.permutation(len(calls))[: max(count // len(samples), 1)]:
+            yield Sample(calls[index], name=sample.name)
+
+
 def batch_size(sample: Sample, signature: Signature) -> int:
     """Return how many samples of this one's size should run in one call of the model."""
     elements = sum(array.size for array in sample.inputs.values())

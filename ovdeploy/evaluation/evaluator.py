@@ -16,7 +16,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.data.dataset import Indexed, stack, unstack
+from ovdeploy.data.dataset import Indexed, mixed_calls, stack, unstack
 from ovdeploy.data.related import identities
 from ovdeploy.data.splits import Split
 from ovdeploy.evaluation.baseline import require_meaningful_baseline
@@ -286,7 +286,7 @@ class Evaluator:
         """Return the inputs of many held-out samples, to time a model on. Large samples give fewer."""
         feeds = []
         held_bytes = 0
-        for sample in self.data.subset(self._split.held_out[:_TIMED_SAMPLES]):
+        for sample in mixed_calls(self.data.subset(self._split.held_out), _TIMED_SAMPLES):
             feeds.append(stack([sample], self.signature.fixed_batch))
             held_bytes += sum(array.nbytes for array in feeds[-1].values())
             if held_bytes > _TIMED_BYTES:

@@ -196,10 +196,12 @@ class _Cutter:
     def _costly_nodes(self) -> set[int]:
         """Return the places of the nodes whose outputs are handed on, and not computed again.
 
-        Those are the nodes that come after a layer with weights. A quantizer is computed again all the same, since a
-        layer runs in INT8 only with its quantizer in the same graph.
+        Those are the nodes that come after a layer with weights, or after a lookup of ids, which each stage would
+        have to check. A quantizer is computed again all the same, since a layer runs in INT8 only with its quantizer
+        in the same graph.
         """
         after_a_layer = {layer.get_name() for layer in weighted_layers(self._model)}
+        after_a_layer |= {node.get_name() for node in self._nodes if self._looks_up_ids(node)}
         costly = set()
         for place, node in enumerate(self._nodes):
             reads_one = any(source.get_name() in after_a_layer for source in producers(node))
@@ -208,6 +210,12 @@ class _Cutter:
                 if back_through(node, REARRANGING - {"Concat"}).get_type_name() != "FakeQuantize":
                     costly.add(place)
         return costly
+
+    def _looks_up_ids(self, node: ov.Node) -> bool:
+        """Return whether a node picks from a stored table by one of the model's inputs."""
+        if node.get_type_name() != "Gather":
+            return False
+        return producers(node)[0].get_type_name() == "Constant" and self._tensor(node.input_value(1)) in self._inputs
 
     def _tensor(self, port: ov.Output) -> _Tensor:
         return self._places[port.get_node().get_name()], port.get_index()

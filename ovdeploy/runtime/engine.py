@@ -76,6 +76,8 @@ class Engine:
         self._whole: Engine | None = None
         # Set by an owner that decodes beside `map` and `map_samples`, on the same threads.
         self.quota = ThreadQuota()
+        # Set by an owner that calls with a dict of checked arrays in the signature's order, as a cascade does.
+        self.trusts_inputs = False
 
     @classmethod
     def of_any_outputs(cls, model: ov.Model, signature: Signature, settings: Settings) -> Engine:
@@ -107,7 +109,7 @@ class Engine:
             outputs = request.run((inputs,), self._kept)
             request.idle.append(request)
             return outputs
-        arrays = self._check(inputs)
+        arrays = list(inputs.values()) if self.trusts_inputs else self._check(inputs)
         pool = self._pool_for(arrays)
         if pool is self._pool and len(arrays) == 1 and not self._check.reads_values:
             self._usual = arrays[0].shape, arrays[0].dtype

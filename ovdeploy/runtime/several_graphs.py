@@ -112,6 +112,9 @@ class CascadeEngine(_CallByCallEngine):
     def __init__(self, engines: Mapping[str, Engine], manifest: Manifest) -> None:
         super().__init__(engines, manifest)
         self._manifest = manifest
+        # The model's inputs are checked once, and the rest of what a stage takes comes from the stages before it.
+        for engine in engines.values():
+            engine.trusts_inputs = True
 
     @property
     def answered(self) -> dict[str, int]:

@@ -13,6 +13,7 @@ import cascades
 import ovdeploy
 from ovdeploy import Bundle, InputError
 from ovdeploy.benchmarking.inputs import Inputs
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.evaluation.cost import STAGE_COST, bundle_cost, graph_cost
 from ovdeploy.runtime.startup import Startup, StartupJob
 from ovdeploy.tasks.outputs import softmax
@@ -51,6 +52,14 @@ def test_a_timed_batch_holds_different_samples():
     inputs = Inputs(Bundle(cascades.save_cascade()).signature, [Sample({"x": row[None]}) for row in ROWS], 1)
     feeds = dataclasses.replace(inputs, is_mixed=True).feeds(4)
     assert [len(np.unique(feed["x"], axis=0)) for feed in feeds] == [4] * 12
+
+
+def test_the_timed_calls_come_from_all_over_a_querys_passages():
+    calls = [{"x": row[None]} for row in ROWS[:40]]
+    queries = Indexed(32, lambda _: Sample(calls[0], more=tuple(calls[1:])))
+    feeds = Inputs.real(Bundle(cascades.save_cascade()), queries, None, is_mixed=True).feeds(1)
+    _, counts = np.unique([feed["x"] for feed in feeds], axis=0, return_counts=True)
+    assert len(feeds) == 128 and len(counts) > 30 and counts.max() < 12
 
 
 def test_each_stage_costs_by_the_share_that_reaches_it():

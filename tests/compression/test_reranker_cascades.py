@@ -3,16 +3,24 @@
 import json
 
 import numpy as np
+import openvino as ov
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from openvino import opset13
 
 import ovdeploy
 from ovdeploy import Predictor
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.splits import split_data
 from ovdeploy.evaluation import cost
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.ranking import top_order
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Judgements, Sample
 from ovdeploy.transforms.cascading import shortcuts
 
 WORDS = list("abcdefgh")
@@ -79,6 +87,28 @@ def test_stopped_passages_rank_below_the_top_whatever_their_batch(reranker, stor
     # They keep the model's scale, and their order still means something.
     assert wanted.min() - wanted.std() < scores[is_stopped].min() < scores[is_stopped].max() < np.quantile(wanted, 0.25)
     assert np.corrcoef(scores[is_stopped], wanted[is_stopped])[0, 1] > 0.7
+
+
+def test_a_model_that_keeps_the_labelled_passage_first_and_loses_the_next_misses_the_budget():
+    def scorer(name, weights):
+        x = opset13.parameter([-1, 2], np.float32, name="x")
+        score = opset13.matmul(x, np.float32(weights)[:, None], False, False)
+        score.output(0).set_names({"score"})
+        ov.save_model(ov.Model([score], [x]), name, compress_to_fp16=False)
+        return ovdeploy.export(name, task="reranking")
+
+    def query(index):
+        rows = np.c_[np.eye(20)[0] * 9, np.random.default_rng(index).normal(size=20)].astype("f")
+        return Sample({"x": rows[:1]}, Judgements({0: 1}), more=tuple({"x": row[None]} for row in rows[1:]))
+
+    def verdict(bundle):
+        evaluator = Evaluator(source, split_data(Indexed(30, query)), Budget(confidence=0.5), "CPU")
+        return evaluator.test(Engine(bundle.read_model(), bundle.signature, Settings()), "it")[0]
+
+    source = scorer("source.xml", [1, 1])
+    missed = verdict(scorer("muddled.xml", [1, -1]))
+    assert (missed.met, missed.drop) == (False, 0) and "the order of the top ten" in missed.faults[0]
+    assert verdict(scorer("scaled.xml", [2, 1.5])).met
 
 
 @pytest.mark.parametrize("are_probabilities", [False, True])

@@ -21,6 +21,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.cost import bundle_cost
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.evaluation.scoring import run_over
 from ovdeploy.signature import Array
 from ovdeploy.symbolic import Symbol, concatenate
@@ -65,6 +66,7 @@ class PassageExits:
         query = _query_mask(graph, model, mask)
         features = [_features(place, mask, query) for place in places]
         rows, scores = _fitting_rows(graph, features, model, context)
+        release_memory()
         # Raw scores would let the few clear matches decide the fit, and it is the order below them that is in doubt.
         standings = (rankdata(scores) / len(scores)).astype(np.float32)
         low, high = np.quantile(scores, _RELEVANCE_QUANTILES)
