@@ -151,5 +151,5 @@ def _stopped_output(standing: Symbol, scores: Array, model: Model) -> Symbol:
     lowest, highest = np.quantile(scores, _STOPPED_QUANTILES)
     score = (standing * 4 - 2).apply(ops.sigmoid) * (highest - lowest) + lowest
     has_two_classes = model.manifest.signature.outputs[0].shape[1:] == (2,)
-    logits = score * np.float32([-0.5, 0.5]) if has_two_classes else score
+    logits = score * np.array([-0.5, 0.5]) if has_two_classes else score
     return as_output(logits, model, is_yes_or_no=not has_two_classes)
