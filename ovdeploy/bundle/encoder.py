@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import ItemEncoder
 
 
@@ -20,6 +21,12 @@ class Encoder(ItemEncoder):
     def __init__(self, manifest: Manifest, files: Mapping[str, bytes] | None = None) -> None:
         super().__init__(manifest, files)
         self.manifest = manifest
+
+    def for_tower(self, name: str) -> Encoder:
+        """Return the encoder of one of the model's further towers. Raise InputError if it has none of this name."""
+        if not self.manifest.tower_named(name):
+            raise InputError(f"This model has no {name} tower. If it only embeds, use --task embedding.")
+        return Encoder(self.manifest.of_graph(name), self.files)
 
     @classmethod
     def of(cls, bundle: Bundle) -> Encoder:

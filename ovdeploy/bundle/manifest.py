@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,14 @@ from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.decoders import Decoder
 from ovdeploy.tasks.early_exits import Exit
+from ovdeploy.tasks.embedding import Embedding
+from ovdeploy.tasks.model_facts import Matching
 from ovdeploy.tasks.transcription_rules import TranscriptionRules
 from ovdeploy.version import __version__
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "ovdeploy-bundle"
-# The newest version, which a bundle of several graphs needs.
+# The newest version, which a bundle of several graphs or towers needs.
 FORMAT_VERSION = 3
 _VERSION_FOR_ONE_GRAPH = 2
 # The name of the graph in a bundle that has only one. A graph's files are named after it.
@@ -56,9 +58,40 @@ class GraphSpec:
     share: float = added_field(1.0)
 
     def __post_init__(self) -> None:
-        # Lower case only, since some file systems would take two names for one.
-        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
-            raise InputError(f"'{self.name}' cannot name a graph: use lower-case letters, digits and underscores")
+        _require_graph_name(self.name)
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A further graph of a model, which embeds another kind of item, as CLIP's text tower does beside its image tower.
+
+    It is no part of the model's own calls, so transforms leave it alone, and it is compiled only when it is used.
+
+    Attributes:
+        name: The kind of item that it takes, which is also the stem of its .xml and .bin files.
+        signature: What it takes and gives.
+        preprocessing: How an item becomes its tensors.
+        precision: What it was compressed to, such as "int8". None if it is in float, as it was exported.
+    """
+
+    name: str
+    signature: Signature
+    preprocessing: Modality
+    precision: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_graph_name(self.name)
+
+    @property
+    def files(self) -> tuple[str, str]:
+        """The names of the files of its graph and its weights."""
+        return f"{self.name}.xml", f"{self.name}.bin"
+
+
+def _require_graph_name(name: str) -> None:
+    # Lower case only, since some file systems would take two names for one.
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise InputError(f"'{name}' cannot name a graph: use lower-case letters, digits and underscores")
 
 
 @dataclass(frozen=True)
@@ -95,6 +128,8 @@ class Manifest:
         flow: The name of the way in which several graphs run together. None for a bundle of one.
         faster_precision: A second float arithmetic that the verdict covers, "bf16". It is used on CPUs that prefer it.
         transcription: How a Whisper model hears a recording and chooses its tokens.
+        towers: The further graphs that embed other kinds of item, such as the texts of an image and text model.
+        matching: How such a model scores an image against a text.
     """
 
     signature: Signature
@@ -124,6 +159,8 @@ class Manifest:
     flow: str | None = added_field(None)
     faster_precision: str | None = added_field(None)
     transcription: TranscriptionRules | None = added_field(None)  # noqa: RUF009
+    towers: tuple[Tower, ...] = added_field(())
+    matching: Matching | None = added_field(None)  # noqa: RUF009
 
     @property
     def signatures(self) -> dict[str, Signature]:
@@ -158,6 +195,19 @@ class Manifest:
         """Whether the graphs are stages, of which easy inputs skip the later ones."""
         return self.flow == CASCADE
 
+    @property
+    def preprocessing_files(self) -> tuple[str, ...]:
+        """The names of the files that the preprocessing needs, that of further towers included."""
+        return (*self.modality.files, *(name for tower in self.towers for name in tower.preprocessing.files))
+
+    def tower_named(self, name: str) -> Tower | None:
+        """Return the further tower of this name, or None if the model has none."""
+        return next((tower for tower in self.towers if tower.name == name), None)
+
+    def with_compressed_towers(self, names: Collection[str], precision: str) -> tuple[Tower, ...]:
+        """Return the model's further towers, with `precision` recorded in those that are named."""
+        return tuple(replace(tower, precision=precision) if tower.name in names else tower for tower in self.towers)
+
     def share_of(self, graph: str) -> float:
         """Return the share of the inputs that the named graph is expected to run on. It is 1 except in a cascade."""
         return next((own.share for own in self.graphs if own.name == graph), 1.0)
@@ -165,18 +215,22 @@ class Manifest:
     def node_prefix(self, graph: str) -> str:
         """Return the prefix of the named graph's node names in `modules` and in results, such as "encoder/".
 
-        It is "" if the model has only one graph.
+        It is "" for a model's only graph, even if the model has further towers.
         """
-        return f"{graph}/" if self.graphs else ""
+        return f"{graph}/" if self.graphs or self.tower_named(graph) else ""
 
     def of_graph(self, name: str) -> Manifest:
-        """Return a manifest for one of the graphs alone, which takes and gives plain tensors."""
-        if not self.graphs:
+        """Return a manifest for one of the graphs alone, which takes and gives plain tensors.
+
+        For a further tower, it is that of an embedding model, which takes that tower's kind of item.
+        """
+        tower = self.tower_named(name)
+        if not (self.graphs or tower):
             return self
         prefix = self.node_prefix(name)
         modules = {node.removeprefix(prefix): own for node, own in self.modules.items() if node.startswith(prefix)}
-        return Manifest(
-            self.signatures[name],
+        alone = Manifest(
+            tower.signature if tower else self.signatures[name],
             precision=self.precision,
             inference_precision=self.inference_precision,
             faster_precision=self.faster_precision,
@@ -185,6 +239,13 @@ class Manifest:
             hashes=self.hashes,
             modules=modules,
         )
+        if tower is None:
+            return alone
+        alone = replace(alone, task=Embedding.name, task_known=True, preprocessing=tower.preprocessing)
+        if tower.precision:
+            return replace(alone, precision=tower.precision)
+        # No verdict covers another arithmetic for a tower that was left as it was exported.
+        return replace(alone, precision="fp32", inference_precision="f32", faster_precision=None)
 
     def without_history(self) -> Manifest:
         """Return the manifest without what differs between runs that make the same model, and changes no output."""
@@ -192,7 +253,7 @@ class Manifest:
 
     def to_text(self) -> str:
         """Return the content of manifest.json."""
-        version = FORMAT_VERSION if self.graphs else _VERSION_FOR_ONE_GRAPH
+        version = FORMAT_VERSION if self.graphs or self.towers else _VERSION_FOR_ONE_GRAPH
         stored = {"format": FORMAT, "format_version": version, **jsonable(self)}
         return json.dumps(stored, indent=1, allow_nan=False) + "\n"
 
@@ -234,9 +295,18 @@ class Manifest:
             fields["flow"] = str(stored["flow"])
             if len({one["name"] for one in graphs}) < len(graphs):
                 raise ValueError("two of its graphs have the same name")
+        if "towers" in stored:
+            fields["towers"] = tuple(map(_tower_from_json, stored["towers"]))
+        if "matching" in stored:
+            fields["matching"] = Matching(**stored["matching"])
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in stored["hashes"]):
             raise ValueError("it lists a file outside the bundle")
         return cls(**fields)
+
+
+def _tower_from_json(stored: Mapping[str, Any]) -> Tower:
+    signature = Signature.from_json(stored["signature"])
+    return Tower(stored["name"], signature, modality_from_json(stored["preprocessing"]), stored["precision"])
 
 
 def library_versions(names: Iterable[str]) -> dict[str, str]:

@@ -166,15 +166,35 @@ def publish_bundle(stage: Staging, folder: Path, manifest: Manifest, record: Loc
 def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
     """Turn `folder`, which holds saved graphs, into a bundle that is otherwise like the bundle `like`, and return it.
 
-    It copies the preprocessing files of `like`, such as a tokenizer, and its manifest with the fields in `changes`
-    replaced.
+    It copies the preprocessing files of `like`, such as a tokenizer, those of its further towers that the folder
+    lacks, and its manifest with the fields in `changes` replaced.
     """
     for name, content in like.modality_files().items():
         (folder / name).write_bytes(content)
+    for name in (name for tower in like.manifest.towers for name in tower.files):
+        if not (folder / name).exists():
+            (folder / name).write_bytes(like.read_file(name))
     changes.setdefault("full_range_weights", None)
     # A verdict on other graphs says nothing of these.
     changes["faster_precision"] = None
     return write_manifest(folder, dataclasses.replace(like.manifest, **changes))
+
+
+def write_with_tower(folder: Path, whole: Bundle, name: str, tower: Bundle) -> Bundle:
+    """Write the bundle `whole` into an empty folder, with the one-graph bundle `tower` as its tower of this name."""
+    for file in whole.model_files():
+        (folder / file.name).write_bytes(whole.read_file(file.name))
+    for file in tower.model_files():
+        (folder / f"{name}{file.suffix}").write_bytes(tower.read_file(file.name))
+    own = tower.manifest
+    return write_manifest_like(
+        folder,
+        whole,
+        towers=whole.manifest.with_compressed_towers([name], own.precision),
+        precision=own.precision,
+        inference_precision=own.inference_precision,
+        full_range_weights=own.full_range_weights,
+    )
 
 
 @contextlib.contextmanager

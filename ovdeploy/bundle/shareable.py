@@ -44,6 +44,7 @@ _TEXT_FIELDS = frozenset(
             "method",
             "float_layers",
             "float_costs",
+            "float_towers",
         ),
         *("device", "backend", "machine", "not_faster", "faster_unconfirmed", "left_alone", "mode", "objective"),
         *("parity.outputs.name", "parity.outputs.case", "trials.title", "trials.faults"),

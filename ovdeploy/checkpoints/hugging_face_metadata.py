@@ -76,7 +76,7 @@ def metadata_of(transformers: Any, name: str, module: Any, *, has_text_settings:
         decoder=_decoder(module),
     )
     if module.main_input_name == "pixel_values":
-        return _with_images(metadata, transformers, name, module)
+        return with_images(metadata, transformers, name, module)
     try:
         if module.main_input_name == "input_ids":
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -127,7 +127,8 @@ def _decoder(module: Any) -> str | None:
     return None if has_no_object_class else "rt-detr"
 
 
-def _with_images(metadata: ModelMetadata, transformers: Any, name: str, module: Any) -> ModelMetadata:
+def with_images(metadata: ModelMetadata, transformers: Any, name: str, module: Any) -> ModelMetadata:
+    """Return the metadata with the preprocessing of the image processor that is saved in `name`."""
     try:
         # Bundles resize with Pillow too.
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False, backend="pil")

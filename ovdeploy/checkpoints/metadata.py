@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ovdeploy.modalities.base import Modality
 from ovdeploy.tasks.decoders import Decoder
+from ovdeploy.tasks.model_facts import Matching
 
 # The attribute in which a wrapped module keeps a call that it was calibrated on.
 EXAMPLE = "ovdeploy_example"
@@ -65,6 +66,8 @@ class ModelMetadata:
     original: str | None = None
     # How its embeddings are compared, where that is not by cosine.
     similarity: str | None = None
+    # How an image and text model scores an image against a text.
+    matching: Matching | None = None
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:

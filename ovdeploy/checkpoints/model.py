@@ -30,6 +30,8 @@ class TorchModel:
     frozen: frozenset[str] = field(default=frozenset(), repr=False)
     # The whole-number arguments of the user's factory that were left at their defaults.
     default_sizes: Mapping[str, int] = field(default_factory=dict, repr=False)
+    # The further towers of a model such as CLIP, by the kind of item that each embeds. `module` is its image tower.
+    towers: Mapping[str, TorchModel] = field(default_factory=dict, repr=False)
 
 
 def precision_of(module: torch.nn.Module) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovdeploy import journal
@@ -13,6 +13,7 @@ from ovdeploy.data.labels import are_placeholders, indices_by_name
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.kept_outputs import with_kept_outputs
 from ovdeploy.runtime.sequences import Runner
+from ovdeploy.runtime.towers import LazyTower, towers_of
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.abilities import ListsObjects
 from ovdeploy.tasks.base import Task
@@ -38,7 +39,9 @@ class Side:
     def runner(self, engine: Runner) -> Runner:
         """Return a runner that gives the outputs of the bundle's `engine` as `manifest` describes them."""
         axes = _class_axes(self.manifest) if self.class_order else {}
-        return _Restated(with_kept_outputs(engine), self.manifest.signature, axes, self.class_order or ())
+        return _Restated(
+            with_kept_outputs(engine), self.manifest.signature, axes, self.class_order or (), towers_of(engine)
+        )
 
 
 @dataclass(eq=False)
@@ -49,6 +52,7 @@ class _Restated:
     signature: Signature
     axes: dict[str, int]
     order: tuple[int, ...]
+    towers: Mapping[str, LazyTower]
 
     def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
         names = [spec.name for spec in self.signature.outputs]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import pickle
 import tempfile
@@ -15,7 +16,7 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.runtime.read_ahead import ThreadQuota, read_ahead
 from ovdeploy.signature import Signature, Tensors
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Corpus, Sample
 
 # Decoded samples stay in memory up to the first size, then in a temporary file up to the second.
 CACHE_MEMORY_BYTES = 64 << 20
@@ -136,6 +137,8 @@ class _Store:
         self._file: IO[bytes] = scope.enter_context(tempfile.SpooledTemporaryFile(CACHE_MEMORY_BYTES))  # noqa: SIM115
         self._offsets: dict[int, int] = {}
         self._lock = threading.Lock()
+        # Many samples share a corpus, so each is kept here once, by its id, and stays out of the file.
+        self._corpora: dict[int, Corpus] = {}
         self.size = 0
 
     def __contains__(self, index: int) -> bool:
@@ -144,7 +147,9 @@ class _Store:
     def put(self, index: int, sample: Sample) -> None:
         with self._lock:
             self._file.seek(self.size)
-            pickle.dump(sample, self._file, protocol=5)
+            if sample.corpus:
+                self._corpora[id(sample.corpus)] = sample.corpus
+            pickle.dump((dataclasses.replace(sample, corpus=None), id(sample.corpus)), self._file, protocol=5)
             self._file.flush()
             self._offsets[index] = self.size
             self.size = self._file.tell()
@@ -152,8 +157,9 @@ class _Store:
     def get(self, index: int) -> Sample:
         with self._lock:
             self._file.seek(self._offsets[index])
-            sample: Sample = pickle.load(self._file)
-        return sample
+            stored: tuple[Sample, int] = pickle.load(self._file)
+        sample, corpus = stored
+        return dataclasses.replace(sample, corpus=self._corpora[corpus]) if corpus in self._corpora else sample
 
 
 def shuffled(count: int) -> list[int]:

@@ -47,7 +47,9 @@ def match_classes(found: Iterable[str], manifest: Manifest, where: str) -> Class
         return ClassMatch({name: int(name) for name in names})
     in_order = {name: index for index, name in enumerate(names)}
     if count in (None, len(names)) and all(in_order[name] == index for name, index in known.items()):
-        journal.assume(f"the data's class names, sorted, are the model's classes in order: {first_few(names, 3)}")
+        # A model that takes any classes has no order of its own to get wrong.
+        if count is not None:
+            journal.assume(f"the data's class names, sorted, are the model's classes in order: {first_few(names, 3)}")
         return ClassMatch(in_order, None if manifest.labels else tuple(names))
     if manifest.labels:
         problem = (

@@ -207,9 +207,10 @@ def one_call(sample: Sample) -> Sample:
     """Return a sample that needs only one run of the model, for calibration.
 
     If the sample has several windows or passages, or a corpus of documents, one input is drawn from those, the same in
-    every run, and the label is dropped. Any other sample is returned as it is.
+    every run, and the label is dropped. Any other sample is returned as it is, and so is one whose corpus is for a
+    further tower.
     """
-    if not (sample.more or sample.corpus):
+    if not (sample.more or sample.corpus) or (sample.corpus and sample.corpus.tower):
         return sample
     calls = [sample.inputs, *sample.more]
     draw = np.random.default_rng(list(fingerprint(sample))).integers

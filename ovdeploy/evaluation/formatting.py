@@ -10,6 +10,7 @@ def format_metric(name: str, original: str = "the float model") -> str:
     usual |= {"map50": "mAP at IoU 0.5", "mask-map": "mask mAP"}
     usual |= {"spearman": "Spearman", "ndcg": "nDCG@10", "mrr": "MRR@10", "recall": "recall@10"}
     usual |= {"recall100": "recall@100", "wer": "WER", "cer": "CER", "exact-match": "exact match"}
+    usual |= {"recall1": "recall@1", "recall5": "recall@5"}
     usual |= {"agreement": f"agreement with {original}"}
     usual |= {"weighted-agreement": f"agreement with {original}, weighted by its margins"}
     return usual.get(name, name)

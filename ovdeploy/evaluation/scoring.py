@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,12 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed, batches, stack, unstack
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.kept_outputs import with_kept_outputs
+from ovdeploy.evaluation.kept_outputs import keep_outputs, with_kept_outputs
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.modalities.text import warn_of_truncation
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.sequences import Runner, map_by_length, run_by_length, takes_sequences
+from ovdeploy.runtime.towers import LazyTower, towers_of
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.baselines import LEAST_FOR_BASELINE, no_better_than_guessing
@@ -30,13 +32,21 @@ from ovdeploy.tasks.samples import Corpus, Sample
 
 _NEXT_TO_NOTHING = 0.01
 _indexes = weakref.WeakKeyDictionary[Runner, dict[Corpus, Array]]()
+_indexes_by_tower = weakref.WeakKeyDictionary[Corpus, dict[Hashable, Array]]()
 
 
-def run_over(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sample, Tensors]]:
-    """Run the model on the samples, and yield each one's position, itself and its outputs, in any order."""
+def run_over(
+    model: Runner, samples: Iterable[Sample], float_model: Runner | None = None
+) -> Iterator[tuple[int, Sample, Tensors]]:
+    """Run the model on the samples, and yield each one's position, itself and its outputs, in any order.
+
+    A graph that was compiled alone, as in a search, has the further towers of `float_model`, which it left unchanged.
+    """
+    towers = {**(towers_of(float_model) if float_model else {}), **towers_of(model)}
     for position, sample, outputs in _in_batches(model, samples):
-        if sample.corpus:
-            sample = dataclasses.replace(sample, context=_index(model, sample.corpus))
+        if corpus := sample.corpus:
+            index = _index_by_tower(towers, corpus.tower, corpus) if corpus.tower else _index(model, corpus)
+            sample = dataclasses.replace(sample, context=index)
         yield position, sample, outputs
 
 
@@ -52,6 +62,43 @@ def _index(model: Runner, corpus: Corpus) -> Array:
         warn_of_truncation(cuts, "document(s)")
         own[corpus] = np.stack(rows)
     return own[corpus]
+
+
+def _index_by_tower(towers: Mapping[str, LazyTower], name: str, corpus: Corpus) -> Array:
+    """Return the named tower's vector for each document of the corpus. Models that have the same tower share them."""
+    if name not in towers:
+        raise InputError(f"Scoring this data takes a {name} tower, and the model was loaded without one.")
+    tower = towers[name]
+    if tower.identity is None:
+        return _index(tower.engine, corpus)
+    own = _indexes_by_tower.setdefault(corpus, {})
+    if tower.identity not in own:
+        if isinstance(tower.engine, Engine):
+            keep_outputs(tower.engine, tower.identity)
+        own[tower.identity] = _index(tower.engine, corpus)
+    return own[tower.identity]
+
+
+def outputs_with_documents(model: Runner, samples: Sequence[Sample]) -> list[Tensors]:
+    """Return each sample's outputs in order, with a further tower's on the first document that came with the sample.
+
+    That is an image's vector with its caption's. For most samples it is the same as `outputs_in_order`.
+    """
+    outputs = outputs_in_order(model, samples)
+    for name, tower in towers_of(model).items():
+        documents = own_documents(samples, name)
+        if len(documents) == len(samples):
+            outputs = [own | more for own, more in zip(outputs, outputs_in_order(tower.engine, documents), strict=True)]
+    return outputs
+
+
+def own_documents(samples: Iterable[Sample], tower: str) -> list[Sample]:
+    """Return the first document that came with each sample, if it has one for the named tower, as a sample of that."""
+    return [
+        Sample.of(sample.corpus.encode(sample.documents[0]), None, sample.name)
+        for sample in samples
+        if sample.corpus and sample.corpus.tower == tower and sample.documents
+    ]
 
 
 def _in_batches(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sample, Tensors]]:
@@ -222,7 +269,8 @@ class PairedScorer:
     def _score(self, model: Runner, indices: Sequence[int], title: str) -> Scores:
         scores = self._scores.setdefault(model, Scores(self.metric, self._task))
         missing = [index for index in indices if index not in scores.records]
-        scored = journal.track(run_over(model, self.data.subset(missing)), title, len(missing)) if missing else ()
+        running = run_over(model, self.data.subset(missing), self.reference)
+        scored = journal.track(running, title, len(missing)) if missing else ()
         for position, sample, outputs in scored:
             for own in scores.with_unscored():
                 key = own.metric.name, missing[position]

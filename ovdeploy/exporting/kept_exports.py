@@ -61,6 +61,9 @@ def _module_content(model: TorchModel) -> Iterator[object]:
         public = {key: value for key, value in vars(part).items() if not key.startswith("_")}
         yield name, type(part).__qualname__, {key: _described(value) for key, value in public.items()}
         yield _with_arrays(dict([*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]))
+    for name, tower in model.towers.items():
+        yield name, _with_arrays(vars(tower.metadata))
+        yield from _module_content(tower)
 
 
 def _described(value: Any) -> object:

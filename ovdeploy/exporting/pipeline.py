@@ -97,7 +97,7 @@ def export_bundle(
 def _finished_folder(exported: Exported, *, onnx_only: bool) -> Path:
     """Put the preprocessing's files, such as a tokenizer, beside the converted model, and return their folder."""
     folder = exported.conversion.folder
-    for name in exported.manifest.modality.files:
+    for name in exported.manifest.preprocessing_files:
         (folder / name).write_bytes(exported.files[name])
     if onnx_only:
         for name in (XML_FILE, BIN_FILE):
@@ -153,6 +153,10 @@ def _convert(model: Any, loaded: TorchModel | None, job: Job) -> tuple[Exported,
             return export_whisper(loaded, job), loaded.metadata.original
     if job.options.get("language"):
         raise InputError("--language is for Whisper models. Leave it out.")
+    if loaded and loaded.towers:
+        from ovdeploy.exporting.towers import export_towers
+
+        return export_towers(loaded, job), None
     if loaded:
         from ovdeploy.exporting.from_torch import export_torch
 

@@ -9,7 +9,7 @@ import functools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -24,6 +24,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.infer_requests import InferRequest, Pool
 from ovdeploy.runtime.inputs import InputChecker, in_batches, joined, split
 from ovdeploy.runtime.read_ahead import ThreadQuota, submitted
+from ovdeploy.runtime.towers import LazyTower
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 
 # Each request under way, with the function that waits for its outputs and the one that gives it up.
@@ -78,6 +79,8 @@ class Engine:
         self.quota = ThreadQuota()
         # Set by an owner that calls with a dict of checked arrays in the signature's order, as a cascade does.
         self.trusts_inputs = False
+        # Set by whoever compiles a model that has further towers, so that scoring uses those that ship with it.
+        self.towers: Mapping[str, LazyTower] = {}
 
     @classmethod
     def of_any_outputs(cls, model: ov.Model, signature: Signature, settings: Settings) -> Engine:

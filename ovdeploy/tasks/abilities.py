@@ -19,6 +19,7 @@ from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.decisions import Decisions
 from ovdeploy.tasks.graph_decoding import Decoded
 from ovdeploy.tasks.metrics import Check, Metric
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 
 # Being chosen
@@ -105,6 +106,14 @@ class Embeds(Protocol):
 
     def embedding_size(self) -> int | None:
         """Return the length of the vectors, where the outputs' shapes show it."""
+
+
+@runtime_checkable
+class MatchesTexts(Protocol):
+    """A task that scores an item against any texts, by the vectors that its text tower gives them."""
+
+    def match(self, outputs: Tensors, candidates: Sequence[str], vectors: Array, top_k: int) -> Prediction:
+        """Return the `top_k` candidates that fit one sample best. `vectors` has a row for each candidate."""
 
 
 @runtime_checkable

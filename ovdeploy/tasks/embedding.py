@@ -136,9 +136,7 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
 
     def with_float_index(self, metric: Metric) -> Metric:
         if metric.name not in self.metrics.keys() - Task.metrics.keys():
-            value = functools.partial(_neighbours_kept, similarity=self.manifest.similarity, in_float_index=True)
-            mixed = dataclasses.replace(self.agreement_metric(), name=_FLOAT_INDEX, value=value)
-            return dataclasses.replace(metric, unscored=dataclasses.replace(mixed, unscored=metric.unscored))
+            return self.with_neighbours_in_float_index(metric)
         name = self.embedding_output.name
 
         def reference(outputs: Tensors, sample: Sample) -> tuple[Array, Sample]:
@@ -151,6 +149,14 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
 
         mixed = dataclasses.replace(metric, name=_FLOAT_INDEX, record=record, imitate=reference, checks=())
         return dataclasses.replace(metric, unscored=mixed)
+
+    def with_neighbours_in_float_index(self, metric: Metric) -> Metric:
+        """Return `metric` with a second one: how well new vectors find their neighbours among the float model's."""
+        if metric.unscored and metric.unscored.name == _FLOAT_INDEX:
+            return metric
+        value = functools.partial(_neighbours_kept, similarity=self.manifest.similarity, in_float_index=True)
+        mixed = dataclasses.replace(self.agreement_metric(), name=_FLOAT_INDEX, value=value)
+        return dataclasses.replace(metric, unscored=dataclasses.replace(mixed, unscored=metric.unscored))
 
     def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
         spec = TensorSpec(EMBEDDING, (None, self._vectors(reference[0]).shape[1]), "float32", 0)

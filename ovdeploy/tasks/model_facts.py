@@ -6,10 +6,28 @@ import dataclasses
 from typing import Any, ClassVar, Protocol
 
 from ovdeploy.modalities.base import Modality
-from ovdeploy.signature import Signature
+from ovdeploy.signature import Array, Signature
 from ovdeploy.tasks.decoders import Decoder
 from ovdeploy.tasks.early_exits import Exit
 from ovdeploy.tasks.transcription_rules import TranscriptionRules
+
+
+@dataclasses.dataclass(frozen=True)
+class Matching:
+    """How an image and text model turns the cosine of an image's and a text's vectors into a logit.
+
+    Attributes:
+        scale: What the cosine is multiplied by.
+        bias: What is then added, in a model that scores each pair by a sigmoid, as SigLIP does. It is None in one
+            whose candidates share a softmax, as in CLIP.
+    """
+
+    scale: float
+    bias: float | None = None
+
+    def logits(self, cosines: Array) -> Array:
+        """Return the logit of each of these cosines."""
+        return cosines.astype("float64") * self.scale + (self.bias or 0.0)
 
 
 class ModelFacts(Protocol):
@@ -68,6 +86,10 @@ class ModelFacts(Protocol):
     @property
     def transcription(self) -> TranscriptionRules | None:
         """How a Whisper model hears a recording and chooses its tokens."""
+
+    @property
+    def matching(self) -> Matching | None:
+        """How an image and text model scores an image against a text."""
 
 
 def class_name(model: ModelFacts, index: int, unnamed: str = "{}") -> str:

@@ -78,6 +78,21 @@ def recall(scoring: Scoring, top: int = TOP) -> Metric:
     return _of_order(name, scoring, top, lambda found, best: np.count_nonzero(found) / len(best))
 
 
+def any_found(scoring: Scoring, top: int) -> Metric:
+    """Return recall as image and text models report it: the share of samples with an own caption in the `top` best."""
+    name = "recall" if top == TOP else f"recall{top}"
+
+    def scores(outputs: Tensors, sample: Sample) -> Array:
+        found = scoring(outputs, sample)
+        if len(found) <= top:
+            raise InputError(
+                f"Recall at {top} is always 100% among {len(found)} texts. Give more, or use another metric."
+            )
+        return found
+
+    return _of_order(name, scores, top, lambda found, _: float(found.any()))
+
+
 def best_first(scores: Array, top: int) -> Array:
     """Return the indices of the `top` highest scores, best first.
 

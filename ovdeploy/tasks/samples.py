@@ -141,6 +141,21 @@ class Judgements(Annotation):
     )
 
 
+class MatchingTexts(Annotation):
+    """The type of a label that says which texts describe an image. A sample holds `Judgements` or a `NamedClass`."""
+
+    advice = "Put the images in a subfolder named after each class, or give a table of images' paths and captions."
+
+
+@dataclass(frozen=True)
+class NamedClass(Annotation):
+    """A label that is one class, for a model that has no classes of its own and knows these only by their names."""
+
+    index: int
+    # The names of all the classes, in the order of their prompts in the sample's corpus.
+    names: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Entities(Annotation):
     """A label that lists a text's entities, each as its type with its first and last-plus-one character."""
@@ -178,11 +193,13 @@ class Corpus:
         count: The number of documents.
         encode: Gives the tensors of the document with an index.
         keep: Gives what is kept of a document's outputs.
+        tower: The name of the further tower that reads the documents, or None if the model itself does.
     """
 
     count: int
     encode: Callable[[int], Encoded]
     keep: Callable[[Tensors], Array]
+    tower: str | None = None
 
 
 @dataclass(frozen=True)
@@ -198,6 +215,7 @@ class Sample:
         more: The tensors of its further calls. The outputs of all calls are stacked, with a row for each.
         truncated: The number of tokens that were cut.
         corpus: For a query, the documents to search. It is scored with a `context` that has a row for each.
+        documents: The places in the corpus of the documents that came with the sample, such as an image's captions.
     """
 
     inputs: Tensors
@@ -208,6 +226,7 @@ class Sample:
     more: tuple[Tensors, ...] = ()
     truncated: int = 0
     corpus: Corpus | None = None
+    documents: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, encoded: Encoded, target: Any, name: str, group: str | None = None) -> Sample:

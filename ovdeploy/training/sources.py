@@ -74,6 +74,11 @@ def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
     Raise InputError if it cannot be trained, because it is a traced program or has torch.ao's quantizers.
     """
     refuse_torch_ao(loaded.module)
+    if loaded.towers:
+        raise InputError(
+            f"ovdeploy does not train a model with two towers, as {display_name(name)} is. quantize and optimize take "
+            "it without training."
+        )
     if isinstance(loaded.module, torch.jit.ScriptModule | torch.fx.GraphModule):
         raise InputError(f"{display_name(name)} is a traced program. Training needs its weights and --arch.")
     bake(loaded.module)

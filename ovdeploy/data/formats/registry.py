@@ -16,6 +16,7 @@ from ovdeploy.data.formats.cvat import CvatMaskReader
 from ovdeploy.data.formats.data_file import DataFileReader
 from ovdeploy.data.formats.entities import EntityReader
 from ovdeploy.data.formats.image_pairs import ImagePairReader
+from ovdeploy.data.formats.image_texts import ImageTextReader
 from ovdeploy.data.formats.item_files import ClassFolderReader, ItemFileReader
 from ovdeploy.data.formats.label_studio import LabelStudioMaskReader
 from ovdeploy.data.formats.loaders import LoaderReader
@@ -98,6 +99,7 @@ register(DataFileReader)
 register(EntityReader)
 register(ImageListReader)
 register(ImagePairReader)
+register(ImageTextReader)
 register(ItemFileReader)
 register(ItemTableReader)
 register(LabelStudioMaskReader)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
-from ovdeploy.data.dataset import Indexed, shuffled
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.formats.base import Source
 from ovdeploy.data.formats.squad import Question
 from ovdeploy.errors import InputError
@@ -56,16 +55,6 @@ def open_collection(collection: Collection, path: Path, source: Source) -> Index
     return make(collection, source.encoder, labelled=source.labelled)
 
 
-class _Queries(Indexed):
-    """A dataset of queries that all refer to one corpus."""
-
-    def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
-        """Return the queries, or `limit` of them, without caching them: in a file, each would take a copy of the corpus
-        along.
-        """
-        return self if limit is None else self.subset(shuffled(len(self))[:limit])
-
-
 def _for_embedding(collection: Collection, encoder: Encoder, *, labelled: bool) -> Indexed:
     """Return a sample for each query, all of which refer to one corpus of the documents. If the model has prompts for
     queries and for documents, each text is encoded with its prompt.
@@ -84,7 +73,7 @@ def _for_embedding(collection: Collection, encoder: Encoder, *, labelled: bool) 
         target = query.judgements if labelled else None
         return Sample(encoded.inputs, target, None, query.name, truncated=encoded.truncated, corpus=corpus)
 
-    return _Queries(len(collection.queries), load)
+    return Indexed(len(collection.queries), load)
 
 
 def _for_reranking(collection: Collection, encoder: Encoder, *, labelled: bool) -> Indexed:
