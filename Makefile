@@ -42,7 +42,7 @@ test-slim:
 	$(SLIM)/bin/python -I slim/check.py tests/fixtures/bundle-v1.ov
 	$(SLIM)/bin/pip $(INSTALL) --quiet "$$(echo $(SLIM)/wheel/*.whl)[serve]" pytest httpx
 	$(SLIM)/bin/python -I -m pytest --confcutdir tests/serving tests/serving/test_command.py
-	$(SLIM)/bin/pip $(INSTALL) --quiet "$$(echo $(SLIM)/wheel/*.whl)[audio,text]" openai soundfile "tritonclient[http]"
+	$(SLIM)/bin/pip $(INSTALL) --quiet "$$(echo $(SLIM)/wheel/*.whl)[audio,text]" cohere openai soundfile "tritonclient[http]"
 	$(SLIM)/bin/python -I -m pytest --confcutdir tests/runtime/bare tests/runtime/bare
 	$(SLIM)/bin/python -I -m pytest --confcutdir tests/serving tests/serving/test_clients.py tests/serving/test_routes.py
 

@@ -1,21 +1,27 @@
-"""`ovdeploy serve` against the same models in process, and under 10,000 mixed requests. The clients share its cores.
+"""`ovdeploy serve` against the same models in process, under 10,000 mixed requests, and under the worst ones at once.
 
-python benchmarks/serving_targets.py DATA rate|soak
+python benchmarks/serving_targets.py DATA rate|soak|load
+
+The clients share the server's cores.
 """
 
 from __future__ import annotations
 
 import argparse
+import base64
 import collections
 import contextlib
 import csv
 import functools
+import gzip
 import http.client
+import io
 import itertools
 import json
 import random
 import socket
 import statistics
+import struct
 import subprocess
 import threading
 import time
@@ -27,6 +33,7 @@ from typing import Any
 import numpy as np
 import psutil
 import tritonclient.http as triton
+from PIL import Image
 
 import ovdeploy
 from ovdeploy.runtime.devices import usable_cpus
@@ -35,6 +42,10 @@ from runtime_models import FOLDER, Models
 
 CLIENTS, ITEMS, ROUNDS = 16, 64, 5
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+# The default limits.
+BODY_BYTES, QUEUE = 32_000_000, 128
 JSON = {"Content-Type": "application/json"}
 
 
@@ -54,6 +65,15 @@ class Server:
         self._own.http.request("POST", path, body, headers or {})
         reply = self._own.http.getresponse()
         return reply.status, json.loads(reply.read())
+
+    def seconds_for(self, path: str, body: bytes | None = None) -> float:
+        """The time of one request on a new connection; infinite unless it succeeds."""
+        started = time.perf_counter()
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET" if body is None else "POST", path, body)
+            reply = connection.getresponse()
+            reply.read()
+        return time.perf_counter() - started if reply.status == 200 else float("inf")
 
     def infer(self, model: str, pixels: np.ndarray) -> np.ndarray:
         if not hasattr(self._own, "triton"):
@@ -85,12 +105,16 @@ def serving(*arguments: Any) -> Iterator[Server]:
             run.terminate()
 
 
+def exported(model: str, name: str) -> Path:
+    if not (FOLDER / name).exists():
+        ovdeploy.export(f"hf:{model}", output=FOLDER / name)
+    return FOLDER / name
+
+
 class Inputs:
     def __init__(self, data: Path) -> None:
         models = Models(data)
-        self.classifier, self.embedder = models.int8("ResNet-18"), FOLDER / "minilm.ov"
-        if not self.embedder.exists():
-            ovdeploy.export(f"hf:{EMBEDDER}", output=self.embedder)
+        self.classifier, self.embedder = models.int8("ResNet-18"), exported(EMBEDDER, "minilm.ov")
         self.files = [path.read_bytes() for path in models.images[::15][:ITEMS]]
         self.predictor = ovdeploy.Predictor(self.classifier, mode="throughput")
         self.tensors = [self.predictor.encode(file)["x"] for file in self.files]
@@ -210,14 +234,126 @@ def soak(inputs: Inputs, count: int, with_texts: bool) -> bool:
     return not outcomes["wrong"] and growth < 0.03
 
 
+def image_file(side: int) -> bytes:
+    Image.new("RGBA", (side, side), (9, 99, 199, 200)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def as_json(**fields: Any) -> bytes:
+    return json.dumps(fields).encode()
+
+
+def worst_bodies(classifier: str, embedder: str) -> Iterator[tuple[str, str, bytes, str]]:
+    """Bodies within the limits that take the most memory to read: a name, the path, the body and further headers."""
+
+    def filled(start: str, part: str, end: str) -> bytes:
+        return (start + part * ((BODY_BYTES - 200) // len(part)) + end).encode()
+
+    numbers = filled('{"input": [', "0.1,", "0.1]}")
+    count = (BODY_BYTES - 200) // 2 + 1
+    tensor = f'{{"inputs": [{{"name": "input_ids", "datatype": "INT64", "shape": [1, {count}], "data": ['
+    predict = f"/v2/models/{classifier}/predict"
+    yield "numbers", "/v1/embeddings", numbers, ""
+    yield "numbers in gzip", "/v1/embeddings", gzip.compress(numbers), "Content-Encoding: gzip\r\n"
+    yield "a tensor", f"/v2/models/{embedder}/infer", filled(tensor, "0,", "0]}]}"), ""
+    yield "nested lists", "/v1/embeddings", filled('{"input": [', "[[[]]],", "0]}"), ""
+    yield "one wide text", "/v1/embeddings", filled('{"input": "\U0001f600', "a", '"}'), ""
+    form = filled('--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n', "\r\n--a", "\r\n--b--\r\n")
+    yield "a form", predict, form, "Content-Type: multipart/form-data; boundary=b\r\n"
+    yield "50 megapixels", predict, image_file(7000), ""
+
+
+def heaviest_requests(classifier: str, embedder: str) -> Iterator[tuple[str, str, bytes, bytes]]:
+    """Requests within the limits that take the most work: a name, the path, the body, and a small one's body."""
+    small = as_json(query="the capital of Peru", documents=["Oslo is in Norway.", "Lima is in Peru."] * 5)
+    yield "a long query", "/v2/rerank", as_json(query=": " * 49_000, documents=["a"] * 50), small
+    yield "2,048 documents", "/v2/rerank", as_json(query=":" * 600, documents=["a"] * 2048), small
+    yield "texts of colons", "/v1/embeddings", as_json(input=[":" * 100_000] * 50), as_json(input="a short text")
+    rows = [{"name": name, "datatype": "INT64", "shape": [256, 256], "data": [1] * 65_536} for name in TOKEN_INPUTS]
+    row = [{**tensor, "shape": [1, 8], "data": [1] * 8} for tensor in rows]
+    yield "256 rows of tokens", f"/v2/models/{embedder}/infer", as_json(inputs=rows), as_json(inputs=row)
+    images = as_json(inputs=[base64.b64encode(image_file(7000)).decode()] * 100)
+    yield "100 large images", f"/v2/models/{classifier}/predict", images, image_file(500)
+
+
+def flood(server: Server, count: int, request: bytes, probes: list[Callable[[], float]], seconds: float) -> list[float]:
+    """Sends a request `count` times at once, and leaves after `seconds`.
+
+    Gives the peak of resident MB, the time until the server is idle again, and each probe's longest time.
+    """
+    connections = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(count)]
+    end = time.perf_counter() + seconds
+
+    def send(connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            connection.sendall(request)
+
+    def most(measure: Callable[[], float], pause: float) -> float:
+        found = []
+        while time.perf_counter() < end:
+            found.append(measure())
+            time.sleep(pause)
+        return max(found)
+
+    with ThreadPoolExecutor(count + len(probes) + 1) as pool:
+        memory = pool.submit(most, lambda: server.process.memory_info().rss / 1e6, 0.01)
+        waits = [pool.submit(most, probe, 0.1) for probe in probes]
+        for connection in connections:
+            pool.submit(send, connection)
+        peak, *longest = (future.result() for future in (memory, *waits))
+        for connection in connections:
+            with connection, contextlib.suppress(OSError):
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                connection.shutdown(socket.SHUT_RDWR)
+    left = time.perf_counter()
+    while server.process.cpu_percent(0.25) > 10:
+        pass
+    return [peak, time.perf_counter() - left - 0.25, *longest]
+
+
+def as_sent(path: str, body: bytes, headers: str = "") -> bytes:
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def load(classifier: Path, embedder: Path, reranker: Path, seconds: float) -> bool:
+    """One server with three models and the default limits takes every flood in turn, so what it keeps adds up."""
+    passed = True
+    with serving(classifier, embedder, reranker) as server:
+        health = functools.partial(server.seconds_for, "/v2/health/ready")
+        print(f"Idle: {server.process.memory_info().rss / 1e6:.0f} MB. Targets: 1,500 MB, health 1 s, small 2 s.")
+        for name, path, body, headers in worst_bodies(classifier.stem, embedder.stem):
+            peak, _, slowest = flood(server, QUEUE, as_sent(path, body, headers), [health], seconds)
+            passed &= peak < 1500 and slowest < 1
+            print(f"{QUEUE} × {name}: {peak:.0f} MB, health {slowest:.2f} s", flush=True)
+        for name, path, body, small in heaviest_requests(classifier.stem, embedder.stem):
+            probes = [health, functools.partial(server.seconds_for, path, small)]
+            # The queue's last place is the small request's.
+            peak, idle, slowest, waited = flood(server, QUEUE - 1, as_sent(path, body), probes, seconds)
+            passed &= peak < 1500 and slowest < 1 and waited < 2
+            print(
+                f"{QUEUE - 1} × {name}: {peak:.0f} MB, health {slowest:.2f} s, small {waited:.2f} s; "
+                f"idle {idle:.1f} s after the clients left",
+                flush=True,
+            )
+    return passed
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with imagenet-1000.tar.gz and stsb-dev.csv")
-    parser.add_argument("what", choices=["rate", "soak"])
+    parser.add_argument("what", choices=["rate", "soak", "load"])
     parser.add_argument("--seconds", type=float, default=1.6, help="of each turn")
+    parser.add_argument("--flood", type=float, default=10, help="the seconds of each flood of `load`")
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--no-texts", action="store_true", help="soak with fixed shapes only")
     options = parser.parse_args()
+    if options.what == "load":
+        bundles = (
+            Models(options.data).int8("ResNet-18"),
+            exported(EMBEDDER, "minilm.ov"),
+            exported(RERANKER, "reranker.ov"),
+        )
+        raise SystemExit(not load(*bundles, options.flood))
     given = Inputs(options.data)
     if options.what == "rate":
         raise SystemExit(not rate(given, options.seconds))

@@ -70,7 +70,7 @@ def loudness_bundle(folder):
     return graphs.save_bundle(graphs.graph(scores, (-1, -1)), folder, **options)
 
 
-def text_bundle(folder, task, width):
+def text_bundle(folder, task, width, **facts):
     """The sum of the tokens' rows of TABLE, `width` numbers wide."""
     import tokenizers
 
@@ -88,12 +88,20 @@ def text_bundle(folder, task, width):
     signature = dataclasses.replace(manifest.signature, padding=(0, 0))
     text = TextPreprocessing(MAX_TOKENS, prompts={"query": "bird "})
     return write_manifest(
-        Path(folder), dataclasses.replace(manifest, signature=signature, task=task, preprocessing=text)
+        Path(folder), dataclasses.replace(manifest, signature=signature, task=task, preprocessing=text, **facts)
     ).path
 
 
 def vector_of(text):
     return TABLE[[WORDS.index(word) for word in ["[CLS]", *text.split()]]].sum(0)
+
+
+def unit_vector_of(text):
+    return vector_of(text) / np.linalg.norm(vector_of(text))
+
+
+def relevance_of(query, text):
+    return 1 / (1 + np.exp(-vector_of(f"{query} {text}")[0]))
 
 
 def wait_until(condition):
@@ -108,6 +116,7 @@ class Running:
     port: int
     http: httpx.Client
     models: dict
+    memory: object
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -156,7 +165,7 @@ def running(bundles, api_key=None, threads=None, **limits):
             wait_until(lambda: server.started or not thread.is_alive())
             assert server.started
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60, verify=False) as http:
-                yield Running(port, http, server.service.models)
+                yield Running(port, http, server.service.models, server.service.memory)
         finally:
             server.should_exit = True
             thread.join()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -55,7 +56,7 @@ class TablePreprocessing(Modality):
         for place, cell in enumerate(cells):
             if not isinstance(cell, numbers.Real | np.bool_) or not -largest <= cast(float, cell) <= largest:
                 column = repr(self.names[place]) if self.names else f"column {place + 1}"
-                seen = "NaN" if isinstance(cell, float) and math.isnan(cell) else f"{cell!r:.40}"
+                seen = "NaN" if isinstance(cell, float) and math.isnan(cell) else reprlib.repr(cell)
                 raise InputError(f"The row has {seen} in {column}, where a finite number is needed.")
         return Encoded({spec.name: np.array([cells], spec.dtype)})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 import unicodedata
@@ -23,6 +24,8 @@ TOKENIZER_FILE = "tokenizer.json"
 TOKEN_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 # The tokens that neighbouring windows share at least.
 _OVERLAP = 128
+# The characters that take a tokenizer a few milliseconds.
+_LONG_TEXT = 8000
 _FIRST_ACCENT = "\u0300"
 # Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Myanmar, Khmer, kana and Han.
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
@@ -72,12 +75,27 @@ class TextPreprocessing(Modality):
         chat = "the chat template in 'templates', then " if self.templates else ""
         return f"{chat}the bundle's tokenizer, at most {self.max_length} tokens"
 
-    def encode(self, item: Any, encoder: ItemEncoder, *, prompt: str | None = None, **options: Any) -> Encoded:
+    def encode(
+        self,
+        item: Any,
+        encoder: ItemEncoder,
+        *,
+        prompt: str | None = None,
+        cut_side: str | None = None,
+        max_tokens: int | None = None,
+        **options: Any,
+    ) -> Encoded:
         """Tokenize a text or a pair of texts into the model's tensors, with the prompt named `prompt` in front.
 
         Tokens past the model's limit are cut. For a task that reads in windows, they go into further windows instead.
+        `cut_side` replaces the model's own, and `max_tokens` is a limit for the last text by itself.
         """
         texts = _texts_in(item)
+        cut_side = cut_side or self.cut_side
+        if max_tokens:
+            last, cut = _shortened(texts[-1], max_tokens, cut_side, encoder)
+            encoded = self.encode((texts[0], last) if texts[1:] else last, encoder, prompt=prompt, cut_side=cut_side)
+            return dataclasses.replace(encoded, truncated=encoded.truncated + cut)
         if len(texts) == 1 and encoder.model.takes_pairs:
             raise InputError("This model takes a pair of texts: (question, context), or (query, passage).")
         if prefix := self.prompt_named(prompt):
@@ -85,7 +103,7 @@ class TextPreprocessing(Modality):
         template = self._template_for(prompt, len(texts))
         if template:
             texts = (filled_in(template, texts, strips=self.strips_texts),)
-        tokens = encoder.resources.encode(*texts)
+        tokens = _tokenized(texts, encoder)
         limit = encoder.inputs[0].shape[1] or self.max_length
         if unknown := [spec.name for spec in encoder.inputs if spec.name not in TOKEN_FIELDS]:
             raise InputError(f"The tokenizer does not make the model's input '{unknown[0]}'. Pass tensors instead.")
@@ -98,7 +116,7 @@ class TextPreprocessing(Modality):
         if len(tokens) <= limit:
             window = self._only_window(tokens, texts, encoder) if in_windows else None
             return Encoded(self._filled(fields, encoder), window)
-        if template and self.cut_side == "right":
+        if template and cut_side == "right":
             # The end of the template stays, since such models answer at their last token.
             ending = _ending_of(template, encoder)[-limit:]
             fields = {name: row[:, :limit] for name, row in fields.items()}
@@ -116,7 +134,7 @@ class TextPreprocessing(Modality):
 
         counts = _longest_first([len(own) for own in places], room)
         if not in_windows:
-            step = -1 if self.cut_side == "left" else 1
+            step = -1 if cut_side == "left" else 1
             kept = [own[::step][:count] for own, count in zip(places, counts, strict=True)]
             return Encoded(call(kept), truncated=len(tokens) - limit)
         # A question stands in every window, and leaves the context at least half of the room.
@@ -254,6 +272,24 @@ def filled_in(template: Template, texts: Sequence[str], *, strips: bool = False)
     """Return a chat template's text with an item's texts in their places."""
     texts = [text.strip() for text in texts] if strips else texts
     return "".join(texts[part] if isinstance(part, int) else part for part in template)
+
+
+def _tokenized(texts: Sequence[str], encoder: ItemEncoder, **options: bool) -> Any:
+    """Return the tokenizer's encoding of one text or a pair."""
+    if sum(map(len, texts)) < _LONG_TEXT:
+        return encoder.resources.encode(*texts, **options)
+    # Unlike encode, this lets other threads run meanwhile.
+    return encoder.resources.encode_batch([tuple(texts) if texts[1:] else texts[0]], **options)[0]
+
+
+def _shortened(text: str, most: int, side: str, encoder: ItemEncoder) -> tuple[str, int]:
+    """Return a text cut on one side to at most so many tokens, and the number of tokens that were cut."""
+    tokens = _tokenized([text], encoder, add_special_tokens=False)
+    if (cut := len(tokens) - most) <= 0:
+        return text, 0
+    if side == "left":
+        return text[tokens.token_to_chars(cut)[0] :], cut
+    return text[: tokens.token_to_chars(most - 1)[1]], cut
 
 
 def _ending_of(template: Template, encoder: ItemEncoder) -> list[int]:

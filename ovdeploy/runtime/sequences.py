@@ -79,7 +79,7 @@ def run_by_length(model: Runner, items: Iterable[Own], *, is_live: bool = False)
             for (own, part, _), row in zip((calls[index] for index in batch), rows, strict=True):
                 waiting.setdefault(own, {})[part] = row
                 if len(waiting[own]) > len(window[own].more):
-                    yield done + own, window[own], _joined([row for _, row in sorted(waiting.pop(own).items())])
+                    yield done + own, window[own], joined([row for _, row in sorted(waiting.pop(own).items())])
         done += len(window)
 
 
@@ -145,7 +145,7 @@ def _separators(call: Tensors, signature: Signature) -> int:
     return 0 if ids is None or signature.padding or not ids.size else int(np.count_nonzero(ids == ids.flat[-1]))
 
 
-def _joined(rows: Sequence[Tensors]) -> Tensors:
+def joined(rows: Sequence[Tensors]) -> Tensors:
     """Stack the outputs of several calls for one item, such as a long text's windows, padding them to one length."""
     if len(rows) == 1:
         return rows[0]

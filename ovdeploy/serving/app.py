@@ -16,12 +16,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ovdeploy.errors import InputError
+from ovdeploy.serving.cohere_routes import EmbedRequest, RerankRequest, add_cohere_routes
 from ovdeploy.serving.items import PredictRequest
 from ovdeploy.serving.messages import error_response, first_problem
 from ovdeploy.serving.monitoring import Metrics, Monitor
+from ovdeploy.serving.openai_routes import EmbeddingsRequest, add_openai_routes
+from ovdeploy.serving.predict_routes import add_predict_routes
 from ovdeploy.serving.protocol_routes import add_protocol_routes
 from ovdeploy.serving.service import Service
-from ovdeploy.serving.task_routes import EmbeddingsRequest, RerankRequest, add_task_routes
+from ovdeploy.serving.tei_routes import TeiEmbedRequest, TeiRerankRequest, add_tei_routes
 from ovdeploy.serving.tensors import InferRequest
 from ovdeploy.version import __version__
 
@@ -29,6 +32,15 @@ from ovdeploy.version import __version__
 _OPEN_PATHS = ("/v2/health/", "/docs", "/openapi.json")
 # nginx's status for a client that left. Only the log and the metrics see it.
 _CLIENT_LEFT = 499
+_BODIES = (
+    InferRequest,
+    PredictRequest,
+    EmbeddingsRequest,
+    RerankRequest,
+    EmbedRequest,
+    TeiRerankRequest,
+    TeiEmbedRequest,
+)
 
 
 def create_app(service: Service, metrics: Metrics, api_key: str | None) -> FastAPI:
@@ -43,7 +55,10 @@ def create_app(service: Service, metrics: Metrics, api_key: str | None) -> FastA
         responses={"4XX": {"description": "`error` says what is wrong."}, 503: {"description": "The queue is full."}},
     )
     add_protocol_routes(app, service)
-    add_task_routes(app, service)
+    add_predict_routes(app, service)
+    add_openai_routes(app, service)
+    add_cohere_routes(app, service)
+    add_tei_routes(app, service)
 
     @app.get("/metrics", tags=["Monitoring"], response_class=Response)
     async def prometheus_metrics() -> Response:
@@ -96,9 +111,8 @@ class _RequireKey:
 
 def _complete(schema: dict[str, Any], *, has_key: bool) -> None:
     """Add to the OpenAPI schema what FastAPI cannot see: the bodies that routes read themselves, and the key."""
-    bodies = (InferRequest, PredictRequest, EmbeddingsRequest, RerankRequest)
     _, found = models_json_schema(
-        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
+        [(body, "validation") for body in _BODIES], ref_template="#/components/schemas/{model}"
     )
     components = schema.setdefault("components", {})
     components.setdefault("schemas", {}).update(found["$defs"])

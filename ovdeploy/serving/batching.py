@@ -1,4 +1,4 @@
-"""Runs the jobs that are waiting together as one batch. No job waits for others to arrive."""
+"""Runs the jobs that are waiting together as one batch. No job waits for others to arrive, and lanes take turns."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ class Job(Generic[Work]):
     key: Hashable
     # How much of a batch it fills. A job of 1 or more runs alone.
     share: float
+    # Jobs keep their order only within a lane.
+    lane: int = 0
     future: Future[Any] = field(default_factory=Future)
 
 
@@ -35,6 +37,8 @@ class Batcher(Generic[Work]):
         self._idle = workers
         self._threads = ThreadPoolExecutor(workers, "ovdeploy-model")
         self._waiting: list[Job[Work]] = []
+        # The lanes, from the one whose turn was longest ago.
+        self._turns: list[int] = []
         self._lock = threading.Lock()
 
     def submit(self, jobs: Sequence[Job[Work]]) -> None:
@@ -63,11 +67,18 @@ class Batcher(Generic[Work]):
                 job.future.set_result(outcome)
 
     def _take(self) -> list[Job[Work]]:
-        """Remove the next batch from the queue, and return it: the oldest job, and as many with the same key as fit.
+        """Remove the next batch from the queue, and return it: the next lane's oldest job, and others like it.
 
-        It takes no more than an even share of the waiting jobs for each idle worker. Cancelled jobs are dropped.
+        It takes no more than an even share of that lane's jobs for each idle worker. Cancelled jobs are dropped.
         """
-        waiting = [job for job in self._waiting if not job.future.cancelled()]
+        self._waiting = [job for job in self._waiting if not job.future.cancelled()]
+        if not self._waiting:
+            return []
+        lanes = {job.lane for job in self._waiting}
+        turns = sorted(lanes.difference(self._turns)) + self._turns
+        lane = next(own for own in turns if own in lanes)
+        self._turns = [own for own in turns if own != lane] + [lane]
+        waiting = [job for job in self._waiting if job.lane == lane]
         taken = waiting[:1]
         filled = sum(job.share for job in taken)
         most = math.ceil(len(waiting) / self._idle)
@@ -79,7 +90,7 @@ class Batcher(Generic[Work]):
                 break
             taken.append(job)
         gone = set(taken)
-        self._waiting = [job for job in waiting if job not in gone]
+        self._waiting = [job for job in self._waiting if job not in gone]
         return [job for job in taken if job.future.set_running_or_notify_cancel()]
 
     def _outcomes(self, batch: list[Job[Work]]) -> Sequence[Any]:

@@ -14,6 +14,7 @@ import uvicorn
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.serving.app import create_app
 from ovdeploy.serving.limits import GRACE_SECONDS, Limits
+from ovdeploy.serving.memory import Memory
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.monitoring import Metrics
 from ovdeploy.serving.service import Service
@@ -61,8 +62,10 @@ def loaded_server(
     """Load the bundles, and yield a server for them that is not running yet."""
     with contextlib.ExitStack() as scope:
         metrics = Metrics()
-        models = {
-            name: scope.enter_context(contextlib.closing(ServedModel(bundle, name, limits, metrics, **runtime)))
-            for name, bundle in bundles.items()
-        }
-        yield HttpServer(Service(models, limits), metrics, api_key)
+        memory = Memory(round(limits.max_memory * 1e6))
+        models = {}
+        for name, bundle in bundles.items():
+            model = ServedModel(bundle, name, limits, metrics, memory.work, **runtime)
+            models[name] = scope.enter_context(contextlib.closing(model))
+        service = scope.enter_context(contextlib.closing(Service(models, limits, memory)))
+        yield HttpServer(service, metrics, api_key)

@@ -10,12 +10,16 @@ from ovdeploy.modalities.image import MAX_PIXELS
 
 # Of one text. A tokenizer reads all of it, even where the model takes only the start.
 MAX_CHARACTERS = 100_000
-# Of a JSON body's lists, objects and keys. Parsed, each takes a hundred times the bytes that it came in.
+# Of a JSON body's lists, objects, keys and texts. Parsed, each may take fifty times the bytes that it came in.
 MAX_JSON_PARTS = 250_000
 MAX_HEADER_BYTES = 1_000_000
+MAX_HEADERS = 1000
+# The items in a request, unless --max-batch is given. OpenAI takes so many texts, and LangChain sends 1,000.
+_MOST_ITEMS = 256
+_MOST_TEXTS = 2048
 # --max-seconds is at this rate or below. Silence at a higher one would fill the memory from a small file.
 USUAL_SAMPLE_RATE = 48_000
-# How long an upload may stall.
+# How long an upload or an answer may stall.
 STALL_SECONDS = 30
 # How long the requests in flight may take after a signal.
 GRACE_SECONDS = 60
@@ -27,12 +31,15 @@ class Limits:
     max_body: float
     max_pixels: int
     max_seconds: float
-    max_batch: int
+    max_batch: int | None
     max_queue: int
+    max_characters: int
+    # In megabytes.
+    max_memory: float
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if not 0 < value < float("inf"):
+            if value is not None and not 0 < value < float("inf"):
                 raise InputError(f"--{name.replace('_', '-')} must be a number above zero; got {value}.")
         if self.max_pixels > MAX_PIXELS:
             raise InputError(f"--max-pixels can be at most {MAX_PIXELS:,}, the largest image that ovdeploy decodes.")
@@ -54,9 +61,19 @@ class Limits:
                 f"The audio lasts at least {seconds:,.1f} s, and the limit is {most:g} s at {rate:,} Hz. {remedy}."
             )
 
-    def check_batch(self, count: int) -> None:
-        if count > self.max_batch:
+    def most_items(self, *, are_texts: bool = False) -> int:
+        return self.max_batch or (_MOST_TEXTS if are_texts else _MOST_ITEMS)
+
+    def check_batch(self, count: int, *, are_texts: bool = False) -> None:
+        if count > (most := self.most_items(are_texts=are_texts)):
             raise InputError(
-                f"The request has {count:,} items, and the limit is {self.max_batch:,}. Send them in several "
-                "requests, or raise --max-batch."
+                f"The request has {count:,} items, and the limit is {most:,}. Send them in several requests, or raise "
+                "--max-batch."
+            )
+
+    def check_characters(self, count: int) -> None:
+        if count > self.max_characters:
+            raise InputError(
+                f"The request's texts have {count:,} characters, with a query counted once for each document, and the "
+                f"limit is {self.max_characters:,}. Send them in several requests, or raise --max-characters."
             )

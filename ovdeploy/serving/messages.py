@@ -1,18 +1,17 @@
-"""Parses requests' JSON, and writes responses and errors as JSON."""
+"""The bases of requests' bodies, and responses and errors as JSON."""
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pydantic
 import pydantic_core
 from starlette.responses import Response
 
-from ovdeploy.errors import InputError
-from ovdeploy.serving.limits import MAX_JSON_PARTS
-
+BOM = b"\xef\xbb\xbf"
 _LONGEST_ERROR = 600
 # Up to this size, JSON is read in less time than it is handed to a thread.
 SMALL_BYTES = 16_384
@@ -24,24 +23,46 @@ class Message(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True)
 
 
-Parsed = TypeVar("Parsed", bound=Message)
+class ClosedMessage(Message):
+    """A body or a part of one that takes only the fields that it declares, since another could change the answer.
+
+    A field that is null counts as left out.
+    """
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        fields = {name: value for name, value in given.items() if value is not None}
+        for name in fields:
+            if name not in cls.model_fields:
+                problem = "'{name}' is not supported; leave it out. The fields are {known}"
+                context = {"name": name[:50], "known": ", ".join(cls.model_fields)}
+                raise pydantic_core.PydanticCustomError("unknown_field", problem, context)
+        return fields
 
 
-def parse(kind: type[Parsed], text: bytes) -> Parsed:
-    """Return the JSON in `text` as a message of this kind, or raise InputError with its first problem."""
-    if len(text) > MAX_JSON_PARTS and sum(map(text.count, b"[{:")) > MAX_JSON_PARTS:
-        raise InputError(
-            f"The JSON has over {MAX_JSON_PARTS:,} lists, objects and keys. Send a tensor's data flat, or as bytes."
-        )
-    try:
-        return kind.model_validate_json(text)
-    except pydantic.ValidationError as error:
-        raise InputError(first_problem(error.errors(include_url=False, include_input=False))) from None
+class ImitatedRequest(ClosedMessage):
+    """The base of the requests of other services' protocols, with their fields that change no answer."""
+
+    model: str | None = pydantic.Field(None, description="It may be left out where only one model could answer.")
+    user: str | None = pydantic.Field(None, description="It is not used.")
+    priority: int | None = pydantic.Field(None, description="It is not used.")
 
 
-async def parsed(kind: type[Parsed], text: bytes) -> Parsed:
-    """Return what `parse` does, working in another thread if the text would hold up the event loop."""
-    return parse(kind, text) if len(text) <= SMALL_BYTES else await asyncio.to_thread(parse, kind, text)
+@dataclass(frozen=True)
+class FormPart:
+    """A part of a multipart form: a file's name and bytes, or no name and a text."""
+
+    field: str
+    file_name: str | None
+    value: str | bytes
+
+
+def truncation(tokens: int) -> dict[str, int]:
+    """Return the field that tells how many tokens were cut from an item, or none if it was read whole."""
+    return {"truncated": tokens} if tokens else {}
 
 
 def first_problem(errors: Sequence[Mapping[str, Any]]) -> str:
@@ -50,8 +71,8 @@ def first_problem(errors: Sequence[Mapping[str, Any]]) -> str:
 
 
 def to_json(data: Any) -> bytes:
-    """Return `data` as strict JSON, in which NaN and infinity are null."""
-    return pydantic_core.to_json(data, inf_nan_mode="null")
+    """Return `data` as strict JSON, in which NaN and infinity are null, and arrays are lists."""
+    return pydantic_core.to_json(data, inf_nan_mode="null", fallback=np.ndarray.tolist)
 
 
 def json_response(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

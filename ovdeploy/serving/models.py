@@ -4,136 +4,82 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import itertools
-import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 from starlette.exceptions import HTTPException
 
-from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.errors import InputError
-from ovdeploy.modalities.abilities import Timed
+from ovdeploy.modalities.abilities import Timed, Tokenizing
 from ovdeploy.modalities.audio import LONGEST_WHOLE
 from ovdeploy.modalities.base import Encoded
-from ovdeploy.runtime import Predictor
-from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.inputs import InputChecker
 from ovdeploy.runtime.read_ahead import ThreadQuota
-from ovdeploy.runtime.sequences import map_by_length
-from ovdeploy.serving.batching import Batcher, Job
-from ovdeploy.serving.items import naming_item
+from ovdeploy.runtime.sequences import joined
+from ovdeploy.serving import work_sizes
+from ovdeploy.serving.items import SizedImage, items_from, naming_item
+from ovdeploy.serving.lanes import LaneThreads, lane_of
 from ovdeploy.serving.limits import Limits
-from ovdeploy.serving.monitoring import Metrics, StageMetrics
-from ovdeploy.signature import Signature, Tensors
-from ovdeploy.tasks.answers import answers_in_pixels, ranker_of
+from ovdeploy.serving.memory import Lease, Room
+from ovdeploy.serving.model_runner import Finish, ModelRunner, Work
+from ovdeploy.serving.monitoring import Metrics
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.answers import answers_in_pixels, gives_pixels, ranker_of
 from ovdeploy.tasks.base import Task
 
 T = TypeVar("T")
-Finish = Callable[[Encoded, Tensors], T]
-# A larger batch is no faster, and makes its first request wait longer.
-_BATCH_ROWS = 64
-_BATCH_BYTES = 2_500_000
-# As a share of an output's norm. It allows for INT8 values that round the other way.
-_BATCH_TOLERANCE = 0.02
-# The files that may be decoded and waiting, for each stream. The rest wait as the bytes that they came in.
-_DECODED_FILES = 16
-# So many characters or numbers are encoded in about the time that it takes to hand them to a thread and back.
-_QUICK_LENGTH = 1000
-# An item takes as long as so many more of them.
-_ITEM_LENGTH = 100
+# In each lane, the files or parts of requests that may be encoded and waiting, for each stream. The rest wait as they
+# came in.
+_ENCODED_PARTS = 16
+# A file's size says little of how long its sound lasts. One that proves longer than this waits for more memory.
+_SHORT_SECONDS = 30
+_LONG_CLIP_LANE = 2
 
 
-@dataclass(frozen=True)
-class _Work:
-    """One encoded item, and the function that makes its result from the model's outputs."""
-
-    encoded: Encoded
-    finish: Finish[Any]
-    # Whether it may be padded and sorted by length. A client's own tensors never are.
-    is_sequence: bool
-    # Whether it needs every output, and not only those that the task decodes.
-    is_raw: bool = False
-
-    @property
-    def inputs(self) -> Tensors:
-        return self.encoded.inputs
-
-    @property
-    def more(self) -> tuple[Tensors, ...]:
-        return self.encoded.more
-
-
-class _Predictor(Predictor):
-    """A Predictor that also runs ready tensors for their answers alone."""
-
-    @property
-    def answering_signature(self) -> Signature:
-        return self._answering().signature
-
-    @property
-    def has_every_output(self) -> bool:
-        """Whether `run` needs no further compilation."""
-        return self._loaded().is_whole
-
-    def run_for_answers(self, inputs: Tensors) -> Tensors:
-        """Run the model, and return only the outputs that its task decodes."""
-        return self._answering()(inputs)
-
-
-@dataclass(frozen=True)
-class _Runner:
-    """One way to run the model, with the outputs that it gives."""
-
-    signature: Signature
-    run: Callable[[Tensors], Tensors]
-
-    def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
-        return map(self.run, stream)
+class _LongClip(Exception):
+    """A sound is longer than the memory that was set aside for it allows."""
 
 
 class ServedModel:
-    """A loaded bundle with its queue. Its coroutines run on the event loop, and hand all long work to threads."""
+    """A loaded bundle with its queue. Its coroutines run on the event loop, and hand all long work to threads.
 
-    def __init__(self, bundle: Bundle, name: str, limits: Limits, metrics: Metrics, **runtime: Any) -> None:
+    A route holds a place with `admitted`, and calls `items_from` and then `each`. These see to the limits, the memory
+    in `room` and the lanes, and stop when the route is cancelled.
+    """
+
+    def __init__(self, bundle: Bundle, name: str, limits: Limits, metrics: Metrics, room: Room, **runtime: Any) -> None:
         self.name = name
         self.limits = limits
         self.signature = bundle.signature
         self.encoder = Encoder.of(bundle)
         self.task = Task.of(bundle.manifest)
-        self._decodes_slowly = answers_in_pixels(self.task)
         self.ranker = ranker_of(self.task)
-        self.predictor = _Predictor(bundle, **runtime)
+        self._room = room
+        self._decodes_slowly = answers_in_pixels(self.task)
+        self._gives_pixels = gives_pixels(self.task)
         self._check = InputChecker(self.signature, any_batch=bool(self.signature.fixed_batch), narrow_integers=True)
-        # Only export has shown that a model's rows are independent, so a plain file's requests run one by one.
-        is_batched = bundle.is_folder and self.signature.batched
-        self._batch_rows = min(self.signature.fixed_batch or _BATCH_ROWS, limits.max_batch) if is_batched else 1
-        self._raw = _Runner(self.signature, functools.partial(self._run, is_raw=True))
-        self._answering = _Runner(self.predictor.answering_signature, functools.partial(self._run, is_raw=False))
-        self._warm_up()
-        self._requests = 0
-        self._batch_sizes = metrics.batch_rows.labels(name)
-        self._run_seconds = metrics.run_seconds.labels(name)
-        counts = self.predictor.stage_counts
-        self._stages = StageMetrics(metrics, name, counts) if counts else None
-        metrics.queued.labels(name).set_function(lambda: self._requests)
-        streams = self.predictor.settings["streams"] or 1
-        self._decoded_files = asyncio.Semaphore(_DECODED_FILES * streams)
+        modality = bundle.manifest.preprocessing
+        self._tokenizing = modality if isinstance(modality, Tokenizing) else None
+        self._timed = modality if isinstance(modality, Timed) else None
+        if modality:
+            # The first request should not wait for these.
+            _ = self.encoder.resources
+            modality.import_decoders()
         self._quota = ThreadQuota(runtime.get("threads"))
-        self._threads = ThreadPoolExecutor(self._quota.threads, "ovdeploy-decode")
-        share = -(-(self.predictor.settings["threads"] or 1) // streams)
-        self._batcher = Batcher(self._quota.counted(self._run_batch, share), streams)
+        self._runner = ModelRunner(bundle, name, limits.most_items(), metrics, self._quota, **runtime)
+        self.predictor = self._runner.predictor
+        self._threads = LaneThreads(self._quota.threads, "ovdeploy-decode")
+        self._places: dict[int, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_ENCODED_PARTS * self._runner.streams)
+        )
+        self._requests = 0
+        metrics.queued.labels(name).set_function(lambda: self._requests)
 
     def close(self) -> None:
-        self._threads.shutdown()
-        self._batcher.close()
-        self.predictor.close()
+        self._threads.close()
+        self._runner.close()
 
     @property
     def has_room(self) -> bool:
@@ -154,149 +100,142 @@ class ServedModel:
         finally:
             self._requests -= 1
 
-    def in_thread(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, self._quota.counted(function), *arguments)
+    async def in_thread(self, lane: int, function: Callable[..., T], *arguments: Any) -> T:
+        return await self._threads.run(lane, self._quota.counted(function), *arguments)
 
-    async def infer(self, given: Tensors) -> Tensors:
-        """Check a client's own tensors, run the model on them, and return its outputs."""
+    def tokens_in(self, encoded: Encoded) -> int:
+        """Return how many tokens an item has, or 0 if it is no text."""
+        return self._tokenizing.count_tokens(encoded.inputs) if self._tokenizing else 0
+
+    async def infer(self, given: Tensors, wanted: Collection[str]) -> Tensors:
+        """Check a client's own tensors, run the model on them, and return its `wanted` outputs."""
         specs = self.signature.inputs
         inputs = dict(zip((spec.name for spec in specs), self._check(given), strict=True))
         for spec in specs:
             if spec.batch_axis is not None:
                 self.limits.check_batch(inputs[spec.name].shape[spec.batch_axis])
-        modality = self.encoder.manifest.preprocessing
-        if isinstance(modality, Timed):
-            self.limits.check_seconds(modality.seconds_in(inputs[specs[0].name]), modality.sample_rate, LONGEST_WHOLE)
-        outputs: list[Tensors] = await self._results(
-            [_Work(Encoded(inputs), _outputs_only, is_sequence=False, is_raw=True)]
-        )
-        return outputs[0]
+        if self._timed:
+            seconds = self._timed.seconds_in(inputs[specs[0].name])
+            self.limits.check_seconds(seconds, self._timed.sample_rate, LONGEST_WHOLE)
+        with Lease(self._room) as lease:
+            # The parts of the outputs are copied once, to join them.
+            await lease.take(2 * work_sizes.bytes_of_outputs(self.signature.with_outputs(wanted), inputs))
+            return await self._runner.outputs(inputs, wanted)
 
-    async def each(self, items: Sequence[Any], finish: Finish[T], **options: Any) -> list[T]:
-        """Preprocess each item and run the model on it, and return the list of `finish(encoded_item, outputs)`, in
-        order.
+    async def items_from(self, values: Sequence[Any], lane: int = 0) -> list[Any]:
+        """Return a request's values as the items that `each` takes, or raise InputError if they pass a limit."""
+        given = (values, self.encoder.modality, self.limits)
+        return await self.in_thread(lane, items_from, *given) if self.encoder.modality.suffixes else items_from(*given)
 
-        `options` go to the preprocessing, such as `prompt`.
+    async def each(
+        self, items: Sequence[Any], finish: Finish[T], check: Callable[[Encoded], None] | None = None, **options: Any
+    ) -> list[T]:
+        """Preprocess each item and run the model on it, and return `finish(encoded_item, outputs)` for each, in order.
+
+        `check` may refuse an encoded item before it runs. `options` go to the preprocessing, such as `prompt`.
         """
-        modality = self.encoder.modality
 
-        def encode(index: int) -> Encoded:
+        def encode(index: int, most_seconds: float = float("inf")) -> Encoded:
+            def check_length(seconds: float, rate: int) -> None:
+                self.limits.check_seconds(seconds, rate)
+                if seconds > most_seconds:
+                    raise _LongClip
+
+            item = items[index].content if isinstance(items[index], SizedImage) else items[index]
             with naming_item(index, len(items)):
-                return self.encoder(items[index], check_length=self.limits.check_seconds, **options)
+                encoded = self.encoder(item, check_length=check_length, **options)
+                if check:
+                    check(encoded)
+            return encoded
 
-        async def one_file(index: int) -> T:
-            async with self._decoded_files:
-                encoded = await self.in_thread(encode, index)
-                # Boxes and masks take long enough to leave a stream idle. The rest are not worth another thread.
-                if not self._decodes_slowly:
-                    results: list[T] = await self._results([_Work(encoded, finish, modality.is_sequence)])
-                    return results[0]
-                (outputs,) = await self._results([_Work(encoded, _outputs_only, modality.is_sequence)])
-                return await self.in_thread(finish, encoded, outputs)
+        if self.encoder.modality.suffixes:
+            return await self._each_file(items, encode, finish)
+        return await self._each_text_or_row(items, encode, finish)
 
-        if modality.suffixes:
-            return await _all([asyncio.ensure_future(one_file(index)) for index in range(len(items))])
-        encoding = map(encode, range(len(items)))
-        is_quick = sum(_ITEM_LENGTH + _length(item) for item in items) <= _QUICK_LENGTH
-        encodings: list[Encoded] = list(encoding) if is_quick else await self.in_thread(list, encoding)
-        return await self._results([_Work(encoded, finish, modality.is_sequence) for encoded in encodings])
+    async def _each_text_or_row(
+        self, items: Sequence[Any], encode: Callable[[int], Encoded], finish: Finish[T]
+    ) -> list[T]:
+        lengths = list(map(work_sizes.length_of, items))
+        if sum(lengths) <= work_sizes.QUICK_LENGTH:
+            return await self._finished(list(map(encode, range(len(items)))), finish, lane=0)
+        lane = lane_of(sum(lengths) / work_sizes.SHORT_LENGTH)
+        results: dict[int, T] = {}
 
-    def _run(self, inputs: Tensors, *, is_raw: bool) -> Tensors:
-        """Run the model on one batch, on the calling worker's thread, and return its outputs."""
-        started = time.perf_counter()
-        outputs = self.predictor.run(inputs) if is_raw else self.predictor.run_for_answers(inputs)
-        self._run_seconds.observe(time.perf_counter() - started)
-        self._batch_sizes.observe(self._rows(inputs))
-        if self._stages:
-            self._stages.update(lambda: self.predictor.stage_counts)
-        return outputs
+        async def run(part: list[int]) -> None:
+            async with self._places[lane]:
+                with Lease(self._room) as lease:
+                    await lease.take(work_sizes.BYTES_PER_CHARACTER * sum(lengths[index] for index in part))
+                    encodings: list[Encoded] = await self.in_thread(lane, list, map(encode, part))
+                    lease.shrink(_bytes_to_run(encodings))
+                    results.update(zip(part, await self._finished(encodings, finish, lane), strict=True))
 
-    async def _results(self, works: Sequence[_Work]) -> list[Any]:
-        jobs = [self._job(work) for work in works]
-        # Shortest first, so that each batch needs little padding.
-        queued = sorted(jobs, key=lambda job: _size(job.work.inputs))
-        self._batcher.submit(queued)
-        try:
-            # The last ends last, so the event loop is woken once, and not for each job.
-            for job in reversed(queued):
-                if not job.future.done():
-                    await asyncio.wrap_future(job.future)
-            return [job.future.result() for job in jobs]
-        finally:
-            for job in jobs:
-                job.future.cancel()
+        await _all([run(part) for part in work_sizes.parts_of(lengths)])
+        return [results[index] for index in range(len(items))]
 
-    def _job(self, work: _Work) -> Job[_Work]:
-        calls = (work.inputs, *work.more)
-        share = max(sum(map(self._rows, calls)) / self._batch_rows, sum(map(_size, calls)) / _BATCH_BYTES)
-        shapes = None if work.is_sequence else tuple(array.shape[1:] for array in work.inputs.values())
-        return Job(work, (shapes, work.is_raw), share)
+    async def _each_file(
+        self, files: Sequence[bytes | SizedImage], encode: Callable[[int, float], Encoded], finish: Finish[T]
+    ) -> list[T]:
+        async def run(index: int, lane: int, seconds: float) -> T:
+            size = work_sizes.bytes_to_decode(files[index])
+            if self._timed:
+                size += work_sizes.bytes_to_hear(min(seconds, self.limits.max_seconds), self._timed.sample_rate)
+            async with self._places[lane]:
+                with Lease(self._room) as lease:
+                    await lease.take(size)
+                    encoded = await self.in_thread(lane, encode, index, seconds)
+                    # A mask or an image for an answer is as large as the file's own pixels.
+                    if not self._gives_pixels:
+                        lease.shrink(_bytes_to_run([encoded]))
+                    return (await self._finished([encoded], finish, lane))[0]
 
-    def _rows(self, inputs: Tensors) -> int:
-        return len(next(iter(inputs.values()))) if self.signature.batched else 1
+        lane = lane_of(sum(map(work_sizes.work_of_file, files)))
 
-    def _run_batch(self, works: list[_Work]) -> list[Any]:
-        runner = self._raw if works[0].is_raw else self._answering
-        if works[0].is_sequence:
-            return list(map_by_length(runner, works, lambda work, outputs: work.finish(work.encoded, outputs)))
-        if len(works) == 1:
-            return [works[0].finish(works[0].encoded, runner.run(works[0].inputs))]
-        outputs = runner.run({name: np.concatenate([w.inputs[name] for w in works]) for name in works[0].inputs})
-        cuts = list(itertools.accumulate(self._rows(work.inputs) for work in works[:-1]))
-        parts = {
-            spec.name: np.split(outputs[spec.name], cuts, spec.batch_axis or 0) for spec in runner.signature.outputs
-        }
-        return [
-            work.finish(work.encoded, {name: pieces[index] for name, pieces in parts.items()})
-            for index, work in enumerate(works)
-        ]
+        async def short_or_long(index: int) -> T:
+            with contextlib.suppress(_LongClip):
+                return await run(index, lane, _SHORT_SECONDS)
+            return await run(index, max(lane, _LONG_CLIP_LANE), float("inf"))
 
-    def _warm_up(self) -> None:
-        """Load what the first request will need, and stop batching if the model answers differently in a batch."""
-        if modality := self.encoder.manifest.preprocessing:
-            _ = self.encoder.resources
-            modality.import_decoders()
-        if self._batch_rows > 1 and not any(None in spec.shape[1:] for spec in self.signature.inputs):
-            # Made-up values may be outside what the model takes.
-            with contextlib.suppress(InputError):
-                if not self._batches_agree():
-                    journal.warn(f"'{self.name}' answers differently in a batch, so its requests run one by one.")
-                    self._batch_rows = 1
+        return await _all([short_or_long(index) for index in range(len(files))])
 
-    def _batches_agree(self) -> bool:
-        """Return whether a row gets the same answer alone and in a batch, which runs on other kernels."""
-        inputs = example_inputs(self.signature, batch=2)
-        run = self.predictor.run if self.predictor.has_every_output else self.predictor.run_for_answers
-        together = run(inputs)
-        alone = run({name: array[:1] for name, array in inputs.items()})
-        for spec in self.signature.with_outputs(alone).outputs:
-            one, other = (
-                np.nan_to_num(out[spec.name].take(0, spec.batch_axis), nan=0) * 1.0 for out in (alone, together)
-            )
-            if one.shape != other.shape or np.linalg.norm(one - other) > _BATCH_TOLERANCE * np.linalg.norm(one):
-                return False
-        return True
+    async def _finished(self, encodings: Sequence[Encoded], finish: Finish[T], lane: int) -> list[T]:
+        """Run the model on encoded items, and return their results.
+
+        Each window of a long item is a job of its own, so that other requests run between them.
+        """
+        is_sequence = self.encoder.modality.is_sequence
+        # Boxes, masks and windows take long enough to leave a stream idle. The rest are not worth another thread.
+        if not self._decodes_slowly and not any(encoded.more for encoded in encodings):
+            return await self._runner.results([Work(encoded, finish, is_sequence) for encoded in encodings], lane)
+        works = [Work(Encoded(call), _outputs_only, is_sequence) for one in encodings for call in _calls(one)]
+        outputs = iter(await self._runner.results(works, lane))
+
+        def finish_all() -> list[T]:
+            return [finish(encoded, joined([next(outputs) for _ in _calls(encoded)])) for encoded in encodings]
+
+        return await self.in_thread(lane, finish_all)
+
+
+def _bytes_to_run(encodings: Sequence[Encoded]) -> int:
+    """Return about how much memory encoded items hold until they are finished, with their context and outputs."""
+    return 2 * work_sizes.bytes_of(call for encoded in encodings for call in _calls(encoded))
+
+
+def _calls(encoded: Encoded) -> tuple[Tensors, ...]:
+    return encoded.inputs, *encoded.more
 
 
 def _outputs_only(_: Encoded, outputs: Tensors) -> Tensors:
     return outputs
 
 
-def _length(item: Any) -> int:
-    """Return how many characters a text or a pair of texts has, or how many numbers a row has."""
-    if isinstance(item, tuple):
-        return sum(map(len, item))
-    return len(item) if isinstance(item, Sized) else 0
-
-
-def _size(inputs: Tensors) -> int:
-    return sum(array.nbytes for array in inputs.values())
-
-
-async def _all(futures: Sequence[asyncio.Future[T]]) -> list[T]:
-    """Wait for the futures and return their results. If one fails or the client leaves, cancel the rest."""
+async def _all(parts: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run the parts side by side, and return their results. If one fails or the client leaves, cancel the rest."""
+    if len(parts) == 1:
+        return [await parts[0]]
+    tasks = [asyncio.ensure_future(part) for part in parts]
     try:
-        return [await futures[0]] if len(futures) == 1 else await asyncio.gather(*futures)
+        return await asyncio.gather(*tasks)
     finally:
-        for future in futures:
-            future.cancel()
+        # Failed tasks and this frame would hold each other, and so the items, until the next full collection.
+        while tasks:
+            tasks.pop().cancel()

@@ -3,7 +3,8 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ovdeploy.serving.messages import SMALL_BYTES, documented_body, documented_parameters, json_response
+from ovdeploy.serving.body import Body
+from ovdeploy.serving.messages import documented_body, documented_parameters, json_response
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.service import Service
 from ovdeploy.serving.tensors import (
@@ -18,8 +19,6 @@ from ovdeploy.version import __version__
 
 # A bundle has no versions, but the protocol's clients may name one.
 _VERSION = "1"
-# So many values are written as JSON in less time than they are handed to a thread.
-_SMALL_VALUES = 2048
 _INFER = documented_body(InferRequest) | documented_parameters(["model"])
 _TAG = "Open Inference Protocol"
 
@@ -36,21 +35,17 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
     async def infer(request: Request) -> Response:
         """Run the model on tensors. With `Inference-Header-Content-Length`, raw tensors follow that much JSON."""
         served = find(request, request.path_params["model"])
-        served.require_room()
 
-        async def respond(body: bytes) -> Response:
+        async def respond(body: Body) -> Response:
             with served.admitted():
-                length = json_length(body, request.headers.get(JSON_LENGTH))
-                given = (body, length, served.signature.outputs)
-                is_small = length <= SMALL_BYTES
-                asked = read_inference(*given) if is_small else await served.in_thread(read_inference, *given)
-                outputs = await served.infer(asked.inputs)
-                answer = (served.name, _VERSION, asked, outputs)
-                values = sum(outputs[name].size for name, is_binary in asked.outputs.items() if not is_binary)
-                is_small = values <= _SMALL_VALUES
-                return inference_response(*answer) if is_small else await served.in_thread(inference_response, *answer)
+                length = json_length(body.content, request.headers.get(JSON_LENGTH))
+                asked = await body.read_json(
+                    lambda reader: read_inference(reader, body.content, length, served.signature), length
+                )
+                outputs = await served.infer(asked.inputs, asked.outputs)
+                return inference_response(served.name, _VERSION, asked, outputs, service.memory.work)
 
-        return await service.answer(request, respond)
+        return await service.answer(request, respond, served)
 
     @app.get("/v2", tags=[_TAG])
     async def server_metadata() -> Response:

@@ -1,10 +1,9 @@
-"""What the routes share: finding a request's model, and reading its body within the limits."""
+"""What the routes share: finding a request's model, and seeing a request through from its body to its answer."""
 
 from __future__ import annotations
 
 import asyncio
-import zlib
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -12,97 +11,68 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.serving.limits import STALL_SECONDS, Limits
+from ovdeploy.serving.body import Body
+from ovdeploy.serving.lanes import LaneThreads
+from ovdeploy.serving.limits import Limits
+from ovdeploy.serving.long_answers import LongAnswer
+from ovdeploy.serving.memory import Memory
 from ovdeploy.serving.models import ServedModel
 
-# zlib's setting that reads both a gzip and a deflate header.
-_EITHER_HEADER = zlib.MAX_WBITS | 32
+Respond = Callable[[Body], Coroutine[Any, Any, Response]]
 
 
 class Service:
-    """Holds the served models by name, and reads the bodies of requests within the limits on size and total memory."""
+    """Holds the served models by name, and the memory that their requests share."""
 
-    def __init__(self, models: Mapping[str, ServedModel], limits: Limits) -> None:
+    def __init__(self, models: Mapping[str, ServedModel], limits: Limits, memory: Memory) -> None:
         self.models = models
         self.limits = limits
-        # Uploads take no place in a queue, so that slow clients cannot fill one. Together they may hold no more
-        # memory than full queues could.
-        self._free_bytes = (len(models) * limits.max_queue + 1) * limits.body_bytes
+        self.memory = memory
+        # Parsing holds the interpreter's lock, so more threads would gain nothing.
+        self._parsers = LaneThreads(1, "ovdeploy-parse")
 
-    def model(self, request: Request, name: str | None) -> ServedModel:
+    def close(self) -> None:
+        self._parsers.close()
+
+    def model(
+        self, request: Request, name: str | None, is_suited: Callable[[ServedModel], bool] = lambda _: True
+    ) -> ServedModel:
         """Return the served model called `name`, and note its name on `request` for the log and the metrics.
 
-        `name` may be None if only one model is served; with several, that raises InputError. An unknown name raises a
-        404.
+        Without a name it is the only model, or the only one that `is_suited`; where that leaves a choice, raise
+        InputError. An unknown name raises a 404.
         """
-        served = first_few(self.models, 20)
-        if name is None and len(self.models) > 1:
-            raise InputError(f"Name a model; this server has {served}.")
-        if name is not None and name not in self.models:
-            raise HTTPException(404, f"There is no model '{name:.100}'; this server has {served}.")
-        request.state.model = name = name or next(iter(self.models))
+        if name is None:
+            names = [own for own, model in self.models.items() if is_suited(model)] or list(self.models)
+            if len(names) > 1:
+                raise InputError(f"Name a model; this server has {first_few(names, 20)}.")
+            name = names[0]
+        if name not in self.models:
+            raise HTTPException(
+                404,
+                f"There is no model '{name:.100}'; this server has {first_few(self.models, 20)}. Give the client "
+                "that name, as its model or model_name.",
+            )
+        request.state.model = name
         return self.models[name]
 
-    def require_some_room(self) -> None:
-        """Refuse a request if every model's queue is full, before the body that names its model is read."""
-        if not any(model.has_room for model in self.models.values()):
-            next(iter(self.models.values())).require_room()
+    async def answer(self, request: Request, respond: Respond, model: ServedModel | None = None) -> Response:
+        """Receive the request's body, and return the response of `await respond(body)`.
 
-    async def answer(self, request: Request, respond: Callable[[bytes], Coroutine[Any, Any, Response]]) -> Response:
-        """Read the request's body, decompress it if needed, and return the response of `await respond(body)`.
-
-        Raise an HTTP error if the body is too large or stalls, or if uploads hold too much memory. If the client
-        disconnects first, `respond` is cancelled.
+        `respond` is cancelled if the client disconnects first. A full queue refuses the request before its upload.
+        Where only the body names the `model`, that takes every queue to be full.
         """
-        encoding = request.headers.get("content-encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "deflate"):
-            raise InputError(f"The Content-Encoding is '{encoding}'; send the body plain, or in gzip or deflate.")
-        self._check_size(int(request.headers.get("content-length", 0)))
-        held = 0
-        chunks: list[bytes] = []
+        _require_room([model] if model else self.models.values())
+        with Body(request, self.limits, self.memory, self._parsers) as body:
+            # Uploads take no place in a queue, so that slow clients cannot fill one.
+            await body.receive(most_waiting=len(self.models) * self.limits.max_queue)
+            response = await _unless_client_leaves(request, respond(body))
+        return LongAnswer.if_long(response, self.memory.work)
 
-        def hold(size: int) -> None:
-            nonlocal held
-            self._check_size(size)
-            if size - held > self._free_bytes:
-                raise HTTPException(503, "Too many uploads are under way. Try again shortly.", {"Retry-After": "1"})
-            self._free_bytes -= size - held
-            held = size
 
-        try:
-            try:
-                async with asyncio.timeout(STALL_SECONDS) as timer:
-                    async for chunk in request.stream():
-                        hold(held + len(chunk))
-                        chunks.append(chunk)
-                        timer.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
-                body = b"".join(chunks)
-            except TimeoutError:
-                message = f"No more of the body came for {STALL_SECONDS} s."
-                raise HTTPException(408, message, {"Connection": "close"}) from None
-            finally:
-                chunks.clear()
-            if encoding != "identity":
-                body = await asyncio.to_thread(self._inflated, body, encoding)
-                hold(len(body))
-            return await _unless_client_leaves(request, respond(body))
-        finally:
-            self._free_bytes += held
-
-    def _check_size(self, size: int) -> None:
-        if size > (most := self.limits.body_bytes):
-            raise HTTPException(413, f"The body is over the limit of {most:,} bytes. Send less, or raise --max-body.")
-
-    def _inflated(self, body: bytes, encoding: str) -> bytes:
-        stream = zlib.decompressobj(_EITHER_HEADER)
-        try:
-            plain = stream.decompress(body, self.limits.body_bytes + 1)
-        except zlib.error as error:
-            raise InputError(f"The body is not valid {encoding}: {error}.") from error
-        self._check_size(len(plain))
-        if not stream.eof or stream.unused_data:
-            raise InputError(f"The body is not one whole {encoding} stream.")
-        return plain
+def _require_room(models: Iterable[ServedModel]) -> None:
+    if not any(model.has_room for model in models):
+        next(iter(models)).require_room()
 
 
 async def _unless_client_leaves(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
@@ -115,6 +85,9 @@ async def _unless_client_leaves(request: Request, work: Coroutine[Any, Any, Resp
     try:
         await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not answering.done():
+            answering.cancel()
+            # Its memory is free only once its threads have let go of it.
+            await asyncio.wait([answering])
             raise ClientDisconnect
         return answering.result()
     finally:

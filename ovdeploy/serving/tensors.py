@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import ConfigDict, Field
+from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.serving.messages import Message, parse, to_json
-from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.serving.json_reader import JsonReader
+from ovdeploy.serving.long_answers import LongAnswer
+from ovdeploy.serving.memory import Room
+from ovdeploy.serving.messages import ClosedMessage, Message, to_json
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
 
 # The length of the JSON, where raw tensors follow it.
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -26,22 +29,23 @@ DATATYPES = {
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 _MOST_AXES = 16
+# So many values are converted from JSON or to it at a time, so that the event loop is never held up for long.
+_STEP_VALUES = 16_384
 Size = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 
-class TensorParameters(Message):
-    # Any other, such as shared memory or classification, would change what the request means.
-    model_config = ConfigDict(extra="forbid")
-
+class TensorParameters(ClosedMessage):
     binary_data_size: Size | None = None
     binary_data: bool | None = None
+    content_type: str | None = Field(None, description="MLServer's codec. The datatype and the shape say all of it.")
+    headers: Any = Field(None, description="MLServer's. It is not used.")
 
 
 class InputTensor(Message):
     name: str
     shape: list[Size] = Field(max_length=_MOST_AXES, fail_fast=True)
     datatype: str = Field(examples=["FP32"])
-    data: list[Any] | None = Field(None, description="The values in row-major order, flat or nested.")
+    data: SkipValidation[list[Any] | None] = Field(None, description="The values in row-major order, flat or nested.")
     parameters: TensorParameters | None = None
 
 
@@ -52,6 +56,7 @@ class RequestedOutput(Message):
 
 class InferParameters(Message):
     binary_data_output: bool = False
+    content_type: str | None = Field(None, description="With MLServer's `np`, a lone input may have any name.")
 
 
 class InferRequest(Message):
@@ -92,9 +97,9 @@ def json_length(body: bytes, header: str | None) -> int:
     return int(header)
 
 
-def read_inference(body: bytes, length: int, outputs: Sequence[TensorSpec]) -> Inference:
+def read_inference(reader: JsonReader, body: bytes, length: int, signature: Signature) -> Inference:
     """Parse an inference request: `length` bytes of JSON, and then the raw tensors in the order that it lists."""
-    request = parse(InferRequest, body[:length])
+    request = reader.message(InferRequest, body[:length])
     rest = memoryview(body)[length:]
     inputs = Tensors()
     for tensor in request.inputs:
@@ -112,26 +117,50 @@ def read_inference(body: bytes, length: int, outputs: Sequence[TensorSpec]) -> I
             rest = rest[size:]
     if len(rest):
         raise InputError(f"The body has {len(rest):,} byte(s) after its last tensor.")
-    return Inference(request.id, inputs, _wanted(request, [spec.name for spec in outputs]))
+    codec = request.parameters.content_type if request.parameters else None
+    names = [spec.name for spec in signature.inputs]
+    if codec == "np" and len(inputs) == len(names) == 1:
+        # MLServer's codec calls it input-0, whatever the model.
+        inputs = dict(zip(names, inputs.values(), strict=True))
+    if codec == "pd" and inputs.keys() != set(names):
+        raise InputError(
+            f"The model takes {first_few(names)}, and not one tensor for each column. Encode the frame's values with "
+            "NumpyCodec, or send its rows to the model's predict route."
+        )
+    return Inference(request.id, inputs, _wanted(request, [spec.name for spec in signature.outputs]))
 
 
-def inference_response(model: str, version: str, request: Inference, outputs: Tensors) -> Response:
-    entries = []
-    raw = []
-    for name, is_binary in request.outputs.items():
-        array = outputs[name]
-        entry: dict[str, Any] = {"name": name, "datatype": _NAMES[array.dtype], "shape": array.shape}
-        if is_binary:
-            raw.append(array.tobytes())
-            entry["parameters"] = {"binary_data_size": array.nbytes}
-        else:
-            entry["data"] = array.ravel().tolist()
-        entries.append(entry)
+def inference_response(model: str, version: str, request: Inference, outputs: Tensors, room: Room) -> Response:
+    """Return the outputs that were asked for. Many values in JSON are written only as they are sent, within `room`."""
     echoed = {} if request.id is None else {"id": request.id}
-    text = to_json({"model_name": model, "model_version": version, **echoed, "outputs": entries})
-    if not raw:
-        return Response(text, media_type="application/json")
-    return Response(b"".join([text, *raw]), 200, {JSON_LENGTH: str(len(text))}, "application/octet-stream")
+    text = _as_json({"model_name": model, "model_version": version, **echoed}, request.outputs, outputs)
+    raw = [outputs[name] for name, is_binary in request.outputs.items() if is_binary]
+    size = sum(outputs[name].nbytes for name in request.outputs)
+    if raw:
+        pieces = list(text)
+        headers = {JSON_LENGTH: str(sum(map(len, pieces)))}
+        body = b"".join([*pieces, *(np.ascontiguousarray(array).data for array in raw)])
+        return Response(body, 200, headers, "application/octet-stream")
+    if sum(outputs[name].size for name in request.outputs) <= _STEP_VALUES:
+        return Response(b"".join(text), media_type="application/json")
+    return LongAnswer(text, size, room, {"Content-Type": "application/json"})
+
+
+def _as_json(fields: dict[str, str], wanted: dict[str, bool], outputs: Tensors) -> Iterator[bytes]:
+    """Yield an answer's JSON in short pieces: the `fields`, and then the `wanted` outputs."""
+    yield to_json(fields)[:-1] + b',"outputs":['
+    for index, (name, is_binary) in enumerate(wanted.items()):
+        array = outputs[name]
+        entry = {"name": name, "datatype": _NAMES[array.dtype], "shape": array.shape}
+        separator = b"," if index else b""
+        if is_binary:
+            yield separator + to_json({**entry, "parameters": {"binary_data_size": array.nbytes}})
+            continue
+        yield separator + to_json(entry)[:-1] + b',"data":['
+        for start in range(0, array.size, _STEP_VALUES):
+            yield (b"," if start else b"") + to_json(array.flat[start : start + _STEP_VALUES])[1:-1]
+        yield b"]}"
+    yield b"]}"
 
 
 def _wanted(request: InferRequest, names: Sequence[str]) -> dict[str, bool]:
@@ -175,22 +204,32 @@ def _from_json(tensor: InputTensor) -> Array:
     NumPy alone would take "1" or 1.5 for an integer, and null for NaN.
     """
     dtype = _dtype(tensor)
-    values = tensor.data or []
-    sizes = [len(values)]
-    while (types := set(map(type, values))) == {list}:
-        if len(lengths := set(map(len, values))) > 1:
+    if not isinstance(tensor.data, list):
+        raise InputError(f"Input '{tensor.name}' needs a list as its 'data'.")
+    rows = [tensor.data]
+    sizes = [len(tensor.data)]
+    while rows[0] and isinstance(rows[0][0], list):
+        if not all(isinstance(inner, list) for row in rows for inner in row):
+            break
+        rows = list(itertools.chain.from_iterable(rows))
+        if len(lengths := set(map(len, rows))) > 1:
             raise InputError(f"Input '{tensor.name}' has rows of different lengths.")
         sizes.append(lengths.pop())
-        values = list(itertools.chain.from_iterable(values))
     if sizes not in (tensor.shape, [math.prod(tensor.shape)]):
         raise InputError(
             f"Input '{tensor.name}' has the shape {format_shape(tensor.shape)}, but its data is {format_shape(sizes)}."
         )
-    if not types <= _JSON_TYPES[dtype.kind]:
-        stray = next(value for value in values if type(value) not in _JSON_TYPES[dtype.kind])
-        raise InputError(f"Input '{tensor.name}' is {tensor.datatype}, but holds {to_json(stray).decode():.40}.")
-    try:
-        with np.errstate(over="raise"):
-            return np.array(values, dtype).reshape(tensor.shape)
-    except (OverflowError, FloatingPointError):
-        raise InputError(f"Input '{tensor.name}' holds a number that does not fit {tensor.datatype}.") from None
+    array = np.empty(math.prod(sizes), dtype)
+    unread = itertools.chain.from_iterable(rows)
+    for start in range(0, len(array), _STEP_VALUES):
+        values = list(itertools.islice(unread, _STEP_VALUES))
+        if not set(map(type, values)) <= _JSON_TYPES[dtype.kind]:
+            stray = next(value for value in values if type(value) not in _JSON_TYPES[dtype.kind])
+            seen = "a list or an object" if isinstance(stray, list | dict) else to_json(stray).decode()
+            raise InputError(f"Input '{tensor.name}' is {tensor.datatype}, but holds {seen:.40}.")
+        try:
+            with np.errstate(over="raise"):
+                array[start : start + len(values)] = np.array(values, dtype)
+        except (OverflowError, FloatingPointError):
+            raise InputError(f"Input '{tensor.name}' holds a number that does not fit {tensor.datatype}.") from None
+    return array.reshape(tensor.shape)

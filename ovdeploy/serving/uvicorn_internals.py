@@ -44,6 +44,13 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = 0
         super().on_message_begin()
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        # Parsed, a short header takes twenty times its bytes.
+        if len(self.headers) >= limits.MAX_HEADERS:
+            self._refuse(431, f"The request has over {limits.MAX_HEADERS:,} headers.")
+            raise ValueError("too many headers")
+        super().on_header(name, value)
+
     def on_headers_complete(self) -> None:
         if self._header_timer:
             self._header_timer.cancel()

@@ -47,8 +47,10 @@ def serve(
     max_body: float = RequestLimits.max_body,
     max_pixels: int = RequestLimits.max_pixels,
     max_seconds: float = RequestLimits.max_seconds,
-    max_batch: int = RequestLimits.max_batch,
+    max_batch: int | None = None,
+    max_characters: int = RequestLimits.max_characters,
     max_queue: int = RequestLimits.max_queue,
+    max_memory: float = RequestLimits.max_memory,
     on_ready: Callable[[Serving], object] | None = None,
 ) -> None:
     """Serve bundles over HTTP until SIGTERM or Ctrl-C, then finish the requests in flight. See docs/serving.md.
@@ -66,13 +68,15 @@ def serve(
         max_body: The largest request body, in megabytes.
         max_pixels: The most pixels in an image.
         max_seconds: The longest audio, in seconds.
-        max_batch: The most items in a request.
+        max_batch: The most items in a request. By default 2,048 texts, or 256 of any other kind.
+        max_characters: The most characters in all the texts of a request.
         max_queue: The most requests that may wait for one model.
+        max_memory: The memory that all requests share, in megabytes. They wait for their part of it.
         on_ready: Called with the server's address once it answers requests.
     """
-    limits = Limits(max_body, max_pixels, max_seconds, max_batch, max_queue)
+    limits = Limits(max_body, max_pixels, max_seconds, max_batch, max_queue, max_characters, max_memory)
     api_key = _chosen_key(api_key, no_api_key)
-    for module in ("fastapi_offline", "httptools", "prometheus_client", "python_multipart", "uvicorn"):
+    for module in ("fastapi_offline", "httptools", "prometheus_client", "python_multipart", "rapidjson", "uvicorn"):
         import_extra(module, "serve", "Serving")
     from ovdeploy.serving.http_server import loaded_server
 

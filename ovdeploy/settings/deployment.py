@@ -45,8 +45,12 @@ class RequestLimits:
     max_body: float = setting(32, "The largest request body.", type=float, metavar="MB")
     max_pixels: int = setting(50_000_000, "The most pixels in an image.", metavar="N")
     max_seconds: float = setting(600, "The longest audio clip.", type=float, metavar="S")
-    max_batch: int = setting(256, "The most items in a request or a batch.", metavar="N")
+    max_batch: int | None = setting(
+        None, "The most items in a request or a batch. By default 2,048 texts, or 256 others.", type=int, metavar="N"
+    )
+    max_characters: int = setting(5_000_000, "The most characters in all the texts of a request.", metavar="N")
     max_queue: int = setting(128, "The most requests that a model holds, waiting or running.", metavar="N")
+    max_memory: float = setting(800, "The memory that all requests share, and wait for.", type=float, metavar="MB")
 
 
 @dataclass(frozen=True)

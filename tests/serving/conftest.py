@@ -33,5 +33,5 @@ def served(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(served):
     limits = {"max_body": 0.3, "max_pixels": 10_000, "max_seconds": 2, "max_batch": 16, "max_queue": 12}
-    with models.running(served, **limits) as running:
+    with models.running(served, max_characters=500_000, **limits) as running:
         yield running

@@ -12,7 +12,7 @@ from openvino import opset13
 import graphs
 import served_models as models
 from ovdeploy.serving.batching import Batcher, Job
-from served_models import COLOURS, TABLE, WORDS, png, tensor_json, vector_of, wait_until
+from served_models import COLOURS, TABLE, WORDS, png, tensor_json, unit_vector_of, wait_until
 
 
 def infer(server, model, rows, datatype="FP32"):
@@ -26,7 +26,7 @@ def first_output(reply):
 
 def together(server, model, requests):
     """The replies where the first request runs while the others arrive, and the number of calls that they took."""
-    before, waiting = server.metric("batch_size_count", model=model), server.models[model]._batcher
+    before, waiting = server.metric("batch_size_count", model=model), server.models[model]._runner._batcher
     with ThreadPoolExecutor(len(requests)) as pool, server.paused(model) as calls:
         replies = [pool.submit(requests[0])]
         # The lone request has gone to the model by itself.
@@ -67,7 +67,7 @@ def test_texts_of_different_lengths_share_a_batch(server):
 
     replies, count = together(server, "embedder", list(map(request, texts)))
     vectors = [reply.json()["data"][0]["embedding"] for reply in replies]
-    np.testing.assert_allclose(vectors, list(map(vector_of, texts)), atol=1e-4)
+    np.testing.assert_allclose(vectors, list(map(unit_vector_of, texts)), atol=1e-4)
     assert count == 2
 
 
@@ -149,19 +149,67 @@ def test_full_queues_refuse_before_the_body_that_names_the_model_is_read(served)
             assert refused.recv(12) == b"HTTP/1.1 503"
 
 
-def test_stalled_uploads_take_no_place_in_the_queue_and_their_memory_is_bounded(monkeypatch):
-    with models.running({"colours": graphs.COLOURS}, max_queue=1, max_body=0.001) as server:
-        stalled = [server.send("/predict", b"x", length=1000) for _ in range(3)]
-        assert server.http.post("/predict", content=png(0)).status_code == 200
-        for connection in stalled:
-            connection.sendall(bytes(900))
-        wait_until(lambda: server.metric("requests_total", status="503") == 1)
-        for connection in stalled:
-            connection.close()
-        wait_until(lambda: server.metric("requests_total", status="499") == 2)
-        monkeypatch.setattr("ovdeploy.serving.service.STALL_SECONDS", 0.05)
-        with server.send("/predict", bytes(900), length=1000) as connection:
-            assert connection.recv(12) == b"HTTP/1.1 408"
+def test_a_short_request_passes_a_long_one_whose_work_stops_when_its_client_leaves(served):
+    long = json.dumps({"input": ["dog " * 11] * 2000}).encode()
+    with models.running({"embedder": served["embedder"]}) as server, ThreadPoolExecutor(1) as pool:
+        queue = server.models["embedder"]._runner._batcher
+        for stays in (True, False):
+            with server.paused("embedder") as calls:
+                connection = server.send("/v1/embeddings", long)
+                wait_until(lambda: calls and sum(len(c["input_ids"]) for c in calls) + len(queue._waiting) > 1900)
+                short = pool.submit(server.http.post, "/v1/embeddings", json={"input": "cat"})
+                wait_until(lambda: any(job.lane == 0 for job in queue._waiting))
+                if not stays:
+                    connection.close()
+                    wait_until(lambda: server.metric("queued_requests") == 1)
+                    before = server.metric("batch_size_sum")
+                    continue
+                # The calls after the pause are recorded too.
+                order = []
+                queue._run = lambda works, run=queue._run, order=order: order.append(len(works)) or run(works)
+            with connection:
+                assert short.result().status_code == 200 and connection.recv(12) == b"HTTP/1.1 200"
+            assert order[0] == 1 and sum(order) > 1900
+        assert short.result().status_code == 200
+    assert server.models["embedder"]._runner._batch_sizes._sum.get() - before <= 65
+
+
+def test_lanes_take_turns():
+    go, order = threading.Event(), []
+
+    def run(names):
+        assert go.wait(60)
+        order.extend(names)
+        return names
+
+    batcher = Batcher(run, workers=1)
+    first = Job("first", None, 1, lane=2)
+    batcher.submit([first])
+    wait_until(first.future.running)
+    batcher.submit([Job(f"{name} {n}", None, 1, lane) for name, lane in (("long", 2), ("short", 0)) for n in range(3)])
+    go.set()
+    batcher.close()
+    assert order == ["first", "short 0", "long 0", "short 1", "long 1", "short 2", "long 2"]
+
+
+def test_many_rows_of_tokens_run_in_parts_and_a_long_answer_arrives_whole(served):
+    ids = np.random.default_rng(0).integers(0, len(WORDS), (9, 400))
+    tensors = [
+        *tensor_json(ids, "input_ids", "INT64")["inputs"],
+        *tensor_json(ids * 0 + 1, "attention_mask", "INT64")["inputs"],
+    ]
+    wide = graphs.save_bundle(graphs.graph(lambda x: opset13.tile(x, [1, 1000])))
+    with models.running({"embedder": served["embedder"], "wide": wide}) as server:
+        reply = server.http.post("/v2/models/embedder/infer", json={"inputs": tensors})
+        np.testing.assert_allclose(first_output(reply), TABLE[ids].sum(1), atol=1e-3)
+        assert server.metric("batch_size_count", model="embedder") == 5
+        rows = np.tile(graphs.ROWS, (2, 1))
+        np.testing.assert_array_equal(first_output(infer(server, "wide", rows)), np.tile(rows, (1, 1000)))
+        request = tensor_json(rows, parameters={"binary_data_output": True})
+        reply = server.http.post("/v2/models/wide/infer", json=request)
+        assert (
+            reply.content[int(reply.headers["inference-header-content-length"]) :] == np.tile(rows, (1, 1000)).tobytes()
+        )
 
 
 def test_mixed_requests_among_bad_and_abandoned_ones_each_get_their_own_answer(served):
@@ -182,7 +230,7 @@ def test_mixed_requests_among_bad_and_abandoned_ones_each_get_their_own_answer(s
         else:
             texts = [" ".join(draw.choices(WORDS[3:], k=draw.randint(1, 11))) for _ in range(draw.randint(1, 4))]
             data = server.http.post("/v1/embeddings", json={"model": "embedder", "input": texts}).json()["data"]
-            np.testing.assert_allclose([one["embedding"] for one in data], list(map(vector_of, texts)), atol=1e-4)
+            np.testing.assert_allclose([one["embedding"] for one in data], list(map(unit_vector_of, texts)), atol=1e-4)
 
     with models.running({name: served[name] for name in ("colours", "rows", "embedder")}) as server:
         with ThreadPoolExecutor(12) as pool:

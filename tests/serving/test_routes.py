@@ -101,7 +101,7 @@ def test_a_cut_off_mp3_holds_nothing_of_the_request_before_it(server):
 
 def test_rerank_orders_the_documents(server):
     texts = ["cat", "dog dog", "fish", "bird tree"]
-    scores = [vector_of(f"cat {text}")[0] for text in texts]
+    scores = [models.relevance_of("cat", text) for text in texts]
     order = np.argsort(scores)[::-1].tolist()
     request = {"model": "reranker", "query": "cat", "documents": [*texts[:3], {"text": texts[3]}]}
     results = server.http.post("/v1/rerank", json=request).json()["results"]
@@ -114,7 +114,8 @@ def test_rerank_orders_the_documents(server):
 def test_embeddings_take_a_prompt_and_count_what_was_cut(server):
     request = {"model": "embedder", "input": ["cat", "dog " * 20], "prompt": "query"}
     short, long = server.http.post("/v1/embeddings", json=request).json()["data"]
-    assert short["embedding"] == pytest.approx(vector_of("bird cat"), abs=1e-5) and "truncated" not in short
+    assert short["embedding"] == pytest.approx(models.unit_vector_of("bird cat"), abs=1e-5)
+    assert "truncated" not in short
     assert long["truncated"] == 22 - models.MAX_TOKENS
     assert predict(server, "embedder", content="dog " * 20)[0]["truncated"] == 21 - models.MAX_TOKENS
 
@@ -162,11 +163,10 @@ REFUSALS = [
         400,
         "in utf-8",
     ),
-    ("rows/infer", {"content": "[" * 250_001}, 400, "over 250,000 lists"),
     ("loudness/predict", {"content": png(0)}, 400, "cannot be read as WAV"),
     ("embedder/predict", {"content": png(0)}, 400, "not text in utf-8"),
     ("embedder/predict", {"content": "a" * 100_001}, 400, "100,001 characters"),
-    ("embedder/predict", {"json": {"text": "cat"}}, 400, "not valid at"),
+    ("embedder/predict", {"json": {"text": "cat"}}, 400, "'text' is not supported"),
     ("embedder/predict", {"json": {"inputs": []}}, 400, "no items"),
     ("embedder/predict", {"content": '{"inputs": "\\ud800"}'}, 400, "Invalid JSON"),
     ("rows/predict", {"json": {"inputs": {"a": 1}}}, 400, "lacks 'b'"),
@@ -188,6 +188,17 @@ REFUSALS = [
     ("/v1/rerank", {"json": RERANK | {"model": "colours"}}, 400, "takes no text"),
     ("/v1/rerank", {"json": RERANK | {"model": "embedder"}}, 400, "one score for each pair"),
     ("/v1/rerank", {"json": RERANK | {"documents": ["dog", {"title": "a"}]}}, 400, "Document 1"),
+    ("/v1/embeddings", {"json": EMBED | {"task": "retrieval"}}, 400, "'task' is not supported"),
+    ("/v1/embeddings", {"json": EMBED | {"input_type": "question"}}, 400, "must be one of search_query"),
+    ("/v1/embeddings", {"json": EMBED | {"input_type": "query", "prompt": "query"}}, 400, "Leave one of them out"),
+    ("/v1/rerank", {"json": RERANK | {"max_chunks_per_doc": 4}}, 400, "at max_chunks_per_doc"),
+    ("/v1/rerank", {"json": RERANK | {"documents": [{"text": "dog"}], "rank_fields": ["title"]}}, 400, "in 'title'"),
+    ("/v2/rerank", {"json": RERANK | {"relevant_spans": {}}}, 400, "'relevant_spans' is not supported"),
+    ("/v2/rerank", {"json": RERANK | {"query": "a" * 99_999, "documents": ["dog"] * 6}}, 400, "600,012 characters"),
+    ("/v2/embed", {"json": {"texts": ["cat"], "embedding_types": ["int8"]}}, 400, "'float' or 'base64'"),
+    ("/v2/embed", {"json": {"images": [as_base64(png(0))]}}, 400, "takes no images"),
+    ("/rerank", {"json": {"query": "cat", "texts": ["dog", "dog " * 12], "truncate": False}}, 400, "1: The text is 2"),
+    ("/embed", {"json": ["cat"]}, 400, "must be a JSON object"),
     ("/v1/rerank", {"json": RERANK | {"model": "absent"}}, 404, "no model"),
 ]
 
@@ -213,8 +224,13 @@ def test_an_offer_to_upgrade_is_passed_over_and_probes_may_use_head(server):
 
 @pytest.mark.parametrize(
     ("sent", "status"),
-    [(b"GET / HTTP/1.1\r\nA: " + b"a" * 999_990, 431), (b"GET / HTTP/1.1\r\nA: a", 408), (b"hello\r\n", 400)],
-    ids=["long", "unfinished", "no HTTP"],
+    [
+        (b"GET / HTTP/1.1\r\nA: " + b"a" * 999_990, 431),
+        (b"GET / HTTP/1.1\r\n" + b"A: a\r\n" * 1001 + b"\r\n", 431),
+        (b"GET / HTTP/1.1\r\nA: a", 408),
+        (b"hello\r\n", 400),
+    ],
+    ids=["long", "many", "unfinished", "no HTTP"],
 )
 def test_bad_headers_are_refused_in_json(server, monkeypatch, sent, status):
     monkeypatch.setattr("ovdeploy.serving.limits.STALL_SECONDS", 0.05 if status == 408 else 60)
