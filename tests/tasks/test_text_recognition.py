@@ -89,6 +89,7 @@ def test_an_own_metric_gets_the_texts(reader):
         ("labels.txt", "0.png 77\r\n1.png 7 7\r\n2.png 777\r\n", 2 / 8),
         ("gt.txt", '0.png, "77"\n1.png, "Image"\n2.png, "777"', 5 / 10),
         ("labels.csv", "filename,font,label\n0.png,Noto Sans,77\n1.png,Noto Sans,7\n2.png,Noto Sans,0777", 1 / 7),
+        ("text_first.tsv", "77\t0.png\nLabel\t1.png\n777\t2.png", 5 / 10),
         ("meters.csv", "file,reading\n0.png,77\n1.png,7\n2.png,777", 0),
     ],
 )

@@ -176,15 +176,16 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
     if manifest.modality.suffixes and path.suffix.lower() == ".txt":
         # ImageNet's lists put a space between the path and the class.
         text = re.sub(r"(?m)^([^\t,;\n]+\.\w{3,4}) +(\d+)[ \r]*$", "\\1\t\\2", text)
-    if Task.of(manifest).label_type is Transcript and starts_with_item(text, manifest.modality):
-        # There is no header, so a line whose text is "Image" or "Label" must not be taken for one.
-        known = ()
-        if path.suffix.lower() == ".txt":
-            text = _PATH_AND_SPACE.sub("\\1\t", text)
+    has_transcripts = Task.of(manifest).label_type is Transcript
+    if has_transcripts and path.suffix.lower() == ".txt" and starts_with_item(text, manifest.modality):
+        text = _PATH_AND_SPACE.sub("\\1\t", text)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         records = json_records(text, str(path))
     else:
         table = parse_delimited(text, known, str(path), may_have_gaps=_scores_pairs(manifest))
+        if has_transcripts and table.has_header and any(is_item_file(c, manifest.modality) for c in table.rows[0][1]):
+            # That is no header, but a sample whose text is "Image" or "Label".
+            table = parse_delimited(text, (), str(path))
         if not table.rows or not _STUDIO_KEYS[0] <= set(table.rows[0][1]):
             return table
         records = [(number, dict(zip(table.rows[0][1], cells, strict=False))) for number, cells in table.rows[1:]]
