@@ -265,5 +265,5 @@ class IterativePruner:
 
 def total_multiply_adds(trainable: TrainableModel) -> int:
     """Return a model's multiply-adds for one sample, as `inspect` counts them."""
-    rows = module_rows(trainable.model, Example(trainable.call, trainable.example, {}))
+    rows = module_rows(trainable.model, Example(trainable.call, trainable.example, {}, is_made_up=False))
     return sum(row.multiply_adds or 0 for row in rows)
