@@ -12,6 +12,7 @@ from ovdeploy.analysis.findings import Findings, ModuleRow, Totals
 from ovdeploy.analysis.graph_table import graph_rows
 from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.other_formats import OTHER_FORMATS
 from ovdeploy.config.defaults import display_name
 from ovdeploy.modalities.base import Modality
 from ovdeploy.results import Result
@@ -94,4 +95,4 @@ def _kind_of(model: Any, bundle: Bundle) -> str:
         return "exported"
     if bundle.is_folder:
         return "bundle"
-    return "onnx" if bundle.path.suffix.lower() == ".onnx" else "ir"
+    return {".onnx": "onnx", **OTHER_FORMATS}.get(bundle.path.suffix.lower(), "ir").lower()

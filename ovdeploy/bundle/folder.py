@@ -24,7 +24,8 @@ from ovdeploy.bundle.manifest import (
     Manifest,
 )
 from ovdeploy.bundle.migration import task_rests_on_class_names
-from ovdeploy.errors import InputError, gist
+from ovdeploy.bundle.other_formats import OTHER_FORMATS, SAVED_MODEL, path_to_read, unread_error
+from ovdeploy.errors import InputError
 from ovdeploy.graph.nodes import ends_in_probabilities
 from ovdeploy.graph.port_types import with_numpy_types
 from ovdeploy.graph.precision import has_full_range_weights
@@ -51,7 +52,7 @@ class Bundle:
     """An exported model on disk. It can be passed wherever a path is taken.
 
     Args:
-        path: A bundle's folder, an IR (.xml) or an ONNX file.
+        path: A bundle's folder, an IR (.xml), or a model in ONNX, TFLite, TensorFlow's or PaddlePaddle's format.
 
     Attributes:
         path: The folder or the file, as it was given.
@@ -60,7 +61,7 @@ class Bundle:
     """
 
     def __init__(self, path: StrPath) -> None:
-        self.path = _ir_in(Path(path)) or Path(path)
+        self.path = _graph_in(Path(path)) or Path(path)
         if not self.path.exists():
             raise InputError(f"{self.path} does not exist. Make a bundle with: ovdeploy export MODEL")
         # Absolute, so that a later change of directory does not lose the files.
@@ -80,7 +81,7 @@ class Bundle:
                 )
             self.manifest = _with_local_steps(Manifest.read(self.path / MANIFEST_FILE), self._location)
             self._files = HashedFiles(self._location, self.path, self.manifest.hashes)
-        elif self.path.suffix.lower() in (".xml", ".onnx"):
+        elif self.path.suffix.lower() in (".xml", ".onnx", *OTHER_FORMATS):
             self._files = HashedFiles(self._location.parent, self.path, listed=None)
             self._graph = self._read_graph()
             self.manifest = describe_graph(self._graph)
@@ -226,7 +227,7 @@ class Bundle:
     def fingerprint(self) -> str | None:
         """A string that identifies the model: the hashes of its graph and weight files, joined by spaces.
 
-        It is None for a plain ONNX file that keeps its weights in other files, since those are not hashed.
+        It is None for a plain file that may keep its weights in other files, since those are not hashed.
         """
         hashes = self._files.hashes
         return " ".join(hashes.get(name, "") for name in self._model_names()) if hashes else None
@@ -261,11 +262,12 @@ class Bundle:
     def _read_graph(self) -> ov.Model:
         graph, *weights = self.model_files()
         try:
-            return with_numpy_types(self._read_ir(graph, weights[0]) if weights else self._read_onnx(graph))
+            if weights:
+                return with_numpy_types(self._read_ir(graph, weights[0]))
+            is_onnx = graph.suffix.lower() == ".onnx"
+            return with_numpy_types(self._read_onnx(graph) if is_onnx else self._read_from_path(graph))
         except RuntimeError as error:
-            raise InputError(
-                f"OpenVINO cannot read {self.path}: it is damaged, or is not a model ({gist(error)})."
-            ) from error
+            raise unread_error(graph, self.path, error) from error
 
     def _read_ir(self, graph: Path, weights: Path) -> ov.Model:
         text = self.read_file(graph.name)
@@ -282,12 +284,15 @@ class Bundle:
         content = self.read_file(graph.name)
         if _ONNX_LOCATION_KEY not in content:
             return ov.Core().read_model(content)
-        # Weights in other files are found only from a path.
+        return self._read_from_path(graph)
+
+    def _read_from_path(self, graph: Path) -> ov.Model:
+        """Read a graph whose weights may be in other files, which OpenVINO finds only from a path."""
         self.verify()
         self._files.forget()
         core = ov.Core()
         core.set_property({"ENABLE_MMAP": False})
-        return core.read_model(graph)
+        return core.read_model(path_to_read(graph))
 
     def __fspath__(self) -> str:
         return str(self.path if self.path.absolute() == self._location else self._location)
@@ -305,14 +310,17 @@ def is_bundle(path: StrPath) -> bool:
 
 
 def is_graph(model: Any) -> bool:
-    """Return whether `model` is the path of a bundle, an IR or an ONNX file, which need no export."""
+    """Return whether `model` is the path of a bundle, or of a graph that OpenVINO reads, which needs no export."""
     if not isinstance(model, str | os.PathLike):
         return False
-    return is_bundle(model) or Path(model).suffix.lower() in (".xml", ".onnx", ".ov") or bool(_ir_in(Path(model)))
+    suffixes = (".xml", ".onnx", ".ov", *OTHER_FORMATS)
+    return is_bundle(model) or Path(model).suffix.lower() in suffixes or bool(_graph_in(Path(model)))
 
 
-def _ir_in(folder: Path) -> Path | None:
-    """Return the only IR in a folder that Ultralytics exported, or None for any other path."""
+def _graph_in(folder: Path) -> Path | None:
+    """Return the graph of a SavedModel, or the only IR in a folder that Ultralytics exported; else None."""
+    if (folder / SAVED_MODEL).is_file() and not (folder / "config.json").exists():
+        return folder / SAVED_MODEL
     if not (folder / EXPORTER_METADATA).is_file() or is_bundle(folder):
         return None
     found = list(folder.glob("*.xml"))

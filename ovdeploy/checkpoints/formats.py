@@ -11,12 +11,36 @@ from ovdeploy.errors import InputError, reject_lfs_pointer
 Format = Literal["pickle", "safetensors", "torchscript", "pt2"]
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model"
+_KERAS = "a Keras model. Save it with model.export(FOLDER), and pass that folder"
+_ORIGINAL = "which OpenVINO cannot read. Pass the model that it was made from"
+# What a file of another kind is, and what to do. Each is known by the bytes at a place in its start.
+_BY_CONTENT = {
+    (4, b"TFL3"): "a TFLite model. Give it a name that ends in .tflite",
+    (0, b"\x89HDF"): f"an HDF5 file, such as {_KERAS}",
+    (0, b"GGUF"): "a GGUF language model, which ovdeploy does not take. Run it with OpenVINO GenAI",
+    (4, b"ORTM"): f"in ONNX Runtime's own format, {_ORIGINAL}",
+    (4, b"ET1"): f"an ExecuTorch program, {_ORIGINAL}",
+    (0, b"ftrt"): f"a TensorRT engine, {_ORIGINAL}",
+    (0, b"ptrt"): f"a TensorRT engine, {_ORIGINAL}",
+}
+_BY_ENDING = {
+    ".keras": _KERAS,
+    ".mlmodel": f"a Core ML model, {_ORIGINAL}",
+    ".mlpackage": f"a Core ML model, {_ORIGINAL}",
+    ".task": "a MediaPipe task. Unzip it, and pass one of its .tflite files",
+    ".pdiparams": "PaddlePaddle's weights. Pass the .pdmodel beside them, or convert the model with paddle2onnx",
+    ".pdparams": "PaddlePaddle's weights. Convert the model with paddle2onnx",
+    ".caffemodel": "a Caffe model, which OpenVINO no longer reads. Convert it to ONNX",
+    **dict.fromkeys((".meta", ".pbtxt"), "a TensorFlow graph. Convert it with OpenVINO's ovc, and pass the .xml"),
+}
 
 
 def detect_format(path: Path) -> Format:
     """Return the format of a torch model's file. Raise InputError if it is missing, empty, cut short or a folder."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
+    if path.suffix.lower() in _BY_ENDING:
+        raise InputError(f"{path} is {_BY_ENDING[path.suffix.lower()]}.")
     if any(path.glob(f"{ADAPTER_WEIGHTS}.*")):
         raise InputError(
             f"{path} holds a LoRA or other PEFT adapter, but not its {ADAPTER_CONFIG}. Copy the whole folder."
@@ -32,6 +56,12 @@ def detect_format(path: Path) -> Format:
         raise InputError(f"{path} is empty (0 bytes). Save or copy it again.")
     if start[8:9] == b"{" and not any(start[4:8]):
         return "safetensors"
+    for (place, mark), what in _BY_CONTENT.items():
+        if start.startswith(mark, place):
+            raise InputError(f"{path} is {what}.")
+    # The field of the format's version, and then that of the producer's name. No pickle starts so.
+    if start[:1] == b"\x08" and start[2:3] == b"\x12":
+        raise InputError(f"{path} looks like an ONNX model. Give it a name that ends in .onnx.")
     if not start.startswith(b"PK"):
         return "pickle"
     try:

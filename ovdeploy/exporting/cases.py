@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.parity import TOLERANCES
@@ -25,6 +26,8 @@ from ovdeploy.tasks.samples import Sample
 
 # Scale and shift. Together they send most branches on a value's sign or size the other way.
 _STRESSES = ((-1, 0), (0, 0), (0.01, 0), (30, 0), (1, 5), (1, -5))
+# The most values in a sample that is cheap enough to run at several larger sizes.
+_SMALL_SAMPLE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,22 @@ def _has_tied_objects(outputs: Tensors) -> bool:
     return bool(scores.size > 1 and np.mean(np.diff(np.sort(scores, None)) < 1e-6) > 0.5)
 
 
-def in_pixel_range(example: Tensors, modality: Modality | None) -> Tensors | None:
+def realistic_example(
+    example: Tensors, manifest: Manifest, samples: Sequence[Sample], *, any_size: bool
+) -> Tensors | None:
+    """Return a better input than the made-up `example` to derive the check's inputs from, or None if there is none.
+
+    That is a real sample of the example's shapes, or with `any_size` any small one; or else random pixels.
+    """
+    for sample in samples:
+        real = stack([sample], manifest.signature.fixed_batch)
+        is_alike = all(real[name].shape == array.shape for name, array in example.items())
+        if is_alike or (any_size and sum(array.size for array in real.values()) <= _SMALL_SAMPLE):
+            return real
+    return _in_pixel_range(example, manifest.preprocessing)
+
+
+def _in_pixel_range(example: Tensors, modality: Modality | None) -> Tensors | None:
     """Return a replacement for the example, made of random pixels, if the image model expects values far above 1.
 
     That is a model whose preprocessing leaves pixels at about 0 to 255, for which a random example near zero is
@@ -157,7 +175,8 @@ def with_pixel_ranges(cases: Cases, reference: Reference, images: ImagePreproces
         def noise(tolerance: float) -> Tensors:
             own = case.noise(tolerance) if case.noise else {}
             changes = reference.rounding(case.inputs, case.expected)
-            return own | {k: np.asarray(np.inf) for k, c in changes.items() if c.max(initial=0) > TOLERANCES["fp32"]}
+            allowed = {k: TOLERANCES["fp32"] * np.abs(a).max(initial=1) for k, a in case.expected.items()}
+            return own | {k: np.asarray(np.inf) for k, c in changes.items() if c.max(initial=0) > allowed[k]}
 
         return dataclasses.replace(case, noise=noise)
 

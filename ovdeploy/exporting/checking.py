@@ -40,7 +40,7 @@ def check_within_limits(run: Run, signature: Signature, cases: Cases, tolerance:
     """
     results: list[list[OutputParity]] = []
     for group in (cases.usual, cases.further):
-        results += [_compare(run, case, tolerance) for case in group if not case.extreme]
+        results += _compare_all(run, [case for case in group if not case.extreme], tolerance, len(results))
         if results and not Parity.of(results).passed:
             return Parity.of(results), signature
     sides: dict[object, list[tuple[Extreme, Case]]] = defaultdict(list)
@@ -104,7 +104,21 @@ def _limits(extreme: Extreme, good: int) -> list[Limit]:
     return [Limit(name, extreme.axis, least, most, reason) for name in extreme.inputs]
 
 
-def _compare(run: Run, case: Case, tolerance: float) -> list[OutputParity]:
+def _compare_all(run: Run, cases: Sequence[Case], tolerance: float, passed: int) -> list[list[OutputParity]]:
+    """Compare the model with the original on each case. `passed` is the number of cases that have passed before.
+
+    On a few inputs, such as a row of equal values, the original itself may amplify its rounding without bound. If at
+    least half of the cases pass as they are, the others may be off by as much as that rounding explains.
+    """
+    results = [_compare(run, case, tolerance) for case in cases]
+    failures = [place for place, result in enumerate(results) if not Parity.of([result]).passed]
+    if 2 * len(failures) <= passed + len(cases):
+        for place in failures:
+            results[place] = _compare(run, cases[place], tolerance, may_be_unstable=True)
+    return results
+
+
+def _compare(run: Run, case: Case, tolerance: float, *, may_be_unstable: bool = False) -> list[OutputParity]:
     try:
         outputs = run(case.inputs)
     # Each runtime has error types of its own.
@@ -116,6 +130,8 @@ def _compare(run: Run, case: Case, tolerance: float) -> list[OutputParity]:
     results = compare_outputs(case.expected, outputs, case.name, tolerance)
     if case.noise and Parity.of([results]).worst.excess > 1 and all(result.problem is None for result in results):
         noise = case.noise(tolerance)
+        if may_be_unstable and case.instability:
+            noise = noise | {name: np.maximum(noise[name], error) for name, error in case.instability().items()}
         if case.scatter and tolerance == TOLERANCES["int8"]:
             noise = noise | _within_scatter(case.expected, outputs, case.scatter())
         return compare_outputs(case.expected, outputs, case.name, tolerance, noise)

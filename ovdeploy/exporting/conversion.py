@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import ONNX_FILE, Manifest
 from ovdeploy.errors import gist
@@ -20,6 +22,7 @@ from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.frozen_values import harmful_read
 from ovdeploy.exporting.job import Conversion
 from ovdeploy.exporting.mismatch_advice import INTEGER_ADVICE, advice_on_a_read, why_it_differs
+from ovdeploy.exporting.noise import draws_in
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_runner
 from ovdeploy.exporting.probing import with_free_batch
@@ -133,7 +136,7 @@ class Converter:
                     parity, limited = check_within_limits(run, unshaped, cases, self.save_options.tolerance)
                     as_saved = Manifest(limited)
                 else:
-                    as_saved, parity = save_and_check(model.clone(), signature, cases, self.save_options, folder)
+                    as_saved, parity = save_and_check(model.clone(), signature, cases, self._saving(folder), folder)
             if not parity.passed:
                 self._mismatch = parity
                 self._exceeded_integers |= isinstance(parity.worst, IntegerRangeFailure)
@@ -141,7 +144,7 @@ class Converter:
                 self._mismatched_cases += worst
                 at_fault = self._stage_at_fault(folder, worst)
                 if self.save_options.fp16 and model:
-                    exact = dataclasses.replace(self.save_options, fp16=False)
+                    exact = dataclasses.replace(self._saving(folder), fp16=False)
                     _, parity_in_fp32 = save_and_check(model, signature, cases, exact, folder)
                     if parity_in_fp32.passed:
                         at_fault = Stage.FP16_WEIGHTS
@@ -161,6 +164,13 @@ class Converter:
             record(stage=failure.stage, problem=problem, operator=operator, module=module)
         shutil.rmtree(folder, ignore_errors=True)
         return None
+
+    def _saving(self, folder: Path) -> SaveOptions:
+        """Return the options for saving the attempt in `folder`, with the random numbers that its ONNX file draws."""
+        if not (self.flat.fixes_noise and (folder / ONNX_FILE).exists()):
+            return self.save_options
+        draws = draws_in(onnx.load(folder / ONNX_FILE, load_external_data=False))
+        return dataclasses.replace(self.save_options, draws=draws)
 
     def _harmful_read(self, tracer: Tracer, cases: Cases) -> Place | None:
         # An extreme case may have failed, and led to a limit.

@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError
+from ovdeploy.exporting.noise import fixed_numbers
 from ovdeploy.exporting.probabilities import class_axis
 from ovdeploy.signature import Tensors, to_array
 from ovdeploy.tasks.decoders import TRACED_OUTPUTS
@@ -70,6 +72,17 @@ def parameter_names(module: torch.nn.Module) -> list[str]:
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
+class _FixedNoise(TorchFunctionMode):
+    """Gives torch's normal and uniform draws the numbers that stand in for them in the check of a graph."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_normal = func in (torch.randn, torch.randn_like)
+        if is_normal or func in (torch.rand, torch.rand_like):
+            result.copy_(torch.from_numpy(fixed_numbers(result.shape, is_normal=is_normal)))
+        return result
+
+
 class FlatModule(torch.nn.Module):
     """Wraps a module so that it takes tensors by position and returns a flat tuple of tensors.
 
@@ -95,6 +108,8 @@ class FlatModule(torch.nn.Module):
         self.training = False
         # For each input, whether the module needs it in float64; empty where it needs none so.
         self.widened: tuple[bool, ...] = ()
+        # Whether `run` replaces the random numbers that the module draws by fixed ones.
+        self.fixes_noise = False
 
     def train(self, mode: bool = True) -> FlatModule:
         # Exporters set and restore the mode, which a loaded .pt2 program refuses.
@@ -123,13 +138,14 @@ class FlatModule(torch.nn.Module):
         `around` is called with the input tensors, and returns a context that encloses only the forward pass.
         """
         tensors = as_torch(inputs)
-        with torch.no_grad(), around(tensors):
+        with torch.no_grad(), _FixedNoise() if self.fixes_noise else nullcontext(), around(tensors):
             outputs = self.named_outputs(*tensors)
         return {f"{name}_out" if name in inputs else name: to_array(t).copy() for name, t in outputs.items()}
 
     def with_inner(self, module: torch.nn.Module) -> FlatModule:
         flat = FlatModule(module, self.call, self.keep, self.softmax, self.decoder)
         flat.widened = self.widened
+        flat.fixes_noise = self.fixes_noise
         return flat
 
 

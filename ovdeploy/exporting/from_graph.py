@@ -1,4 +1,4 @@
-"""Makes a bundle of a model that is ONNX or IR already."""
+"""Makes a bundle of a model that is a graph already, such as an ONNX file or an IR."""
 
 from __future__ import annotations
 
@@ -7,16 +7,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnx
-import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, is_bundle
-from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
-from ovdeploy.errors import InputError, gist, reject_lfs_pointer
+from ovdeploy.errors import InputError
 from ovdeploy.exporting.attempts import FLOAT64_ADVICE, Attempt, Stage, summarise, warn_of_float64
 from ovdeploy.exporting.box_decoding import (
     as_plain_numbers,
@@ -26,14 +23,13 @@ from ovdeploy.exporting.box_decoding import (
     settle_decoder,
     with_family,
 )
-from ovdeploy.exporting.cases import in_pixel_range, make_cases, with_pixel_ranges
-from ovdeploy.exporting.checking import warn_of_limits
+from ovdeploy.exporting.cases import make_cases, realistic_example, with_pixel_ranges
+from ovdeploy.exporting.checking import check, warn_of_limits
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.example_files import read_example
+from ovdeploy.exporting.graph_sources import open_graph, read_source
 from ovdeploy.exporting.image_input import wanted_size
 from ovdeploy.exporting.job import Conversion, Exported, Job
-from ovdeploy.exporting.module_names import graph_modules, onnx_modules
-from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.padding import with_padding
 from ovdeploy.exporting.probabilities import append_to_graph
@@ -44,7 +40,7 @@ from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.size_inputs import SizeInputs, only_the_image
 from ovdeploy.exporting.strides import find_strides, limited_to, rounding_to
 from ovdeploy.exporting.text_lines import recogniser_metadata
-from ovdeploy.exporting.verification import checked_engine, conform, save_and_check
+from ovdeploy.exporting.verification import conform, save_and_check
 from ovdeploy.modalities.base import Modality
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position
@@ -70,11 +66,10 @@ def export_graph(path: Path, job: Job) -> Exported:
         raise InputError(f"--{misplaced[0].replace('_', '-')} is for torch models, and {path} is a graph already.")
     if job.onnx_only:
         raise InputError(f"--format onnx is for torch models, and {path} is a graph already.")
-    if path.is_file():
-        reject_lfs_pointer(path)
-    source = Bundle(path)
+    source = read_source(path, job)
     source.require_one_graph("export")
-    model, reference, modules = _open(source, folder)
+    graph = open_graph(source, folder)
+    model, reference = graph.model, graph.run
     metadata = with_family(_metadata(source), options)
     taken = source.signature
     sizes = None if source.is_folder else size_inputs(taken, reference, job.example, options, metadata.preprocessing)
@@ -111,10 +106,10 @@ def export_graph(path: Path, job: Job) -> Exported:
             signature = for_one_image(signature)
         manifest = rounding_to(strides, draft_manifest(signature, metadata, options, reference))
         samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
-        save_options = job.save_options(manifest, source.manifest.precision)
-        original = Reference(reference, save_options.embedded)
-        pixels = in_pixel_range(example, manifest.preprocessing) if job.example is None else None
-        cases = make_cases(original, signature, pixels or example, samples, None if pixels else outputs)
+        save_options = dataclasses.replace(job.save_options(manifest, source.manifest.precision), draws=graph.draws)
+        original = Reference(reference, save_options.embedded, graph.nudged if reference is graph.run else None)
+        better = realistic_example(example, manifest, samples, any_size=True) if job.example is None else None
+        cases = make_cases(original, signature, better or example, samples, None if better else outputs)
         if manifest.decoder:
             for case in cases.usual:
                 require_order(manifest.decoder, case.expected)
@@ -122,17 +117,26 @@ def export_graph(path: Path, job: Job) -> Exported:
         if images and not samples:
             cases = with_pixel_ranges(cases, original, images)
     as_saved, parity = save_and_check(conform(model, signature), signature, cases, save_options, folder)
-    route = "onnx" if source.model_files()[0].suffix.lower() == ".onnx" else "ir"
     seconds = round(time.perf_counter() - started, 2)
-    attempt = Attempt(route, seconds, free_batch=signature.inputs[0].shape[:1] == (None,))
+    attempt = Attempt(graph.route, seconds, free_batch=signature.inputs[0].shape[:1] == (None,))
     has_float64 = any(spec.dtype == "float64" for spec in (*signature.inputs, *signature.outputs))
     if not parity.passed:
-        stage = Stage.ONNX_TO_IR if route == "onnx" else Stage.IR_TO_IR
+        stage = Stage.ONNX_TO_IR if graph.route == "onnx" else Stage.IR_TO_IR
         failure = dataclasses.replace(attempt, stage=stage, problem=str(parity.worst))
-        if save_options.fp16:
+        if not check(reference, cases.usual[:1], save_options.tolerance).passed:
+            advice = (
+                "The model itself gives different outputs on each run. The check can fix only normal and uniform "
+                "random numbers, outside loops and branches. Make the file again with its noise as an input."
+            )
+        elif save_options.fp16:
             advice = "Export with --weights-dtype fp32."
         elif has_float64:
             advice = FLOAT64_ADVICE
+        elif job.example is None and not samples:
+            advice = (
+                "The inputs were made up, and the model may not suit them: give real ones with --example or --data. "
+                "Or export from the torch model, if you have it."
+            )
         else:
             advice = "Export from the torch model, if you have it."
         raise summarise([failure], parity, advice)
@@ -140,30 +144,8 @@ def export_graph(path: Path, job: Job) -> Exported:
     if has_float64:
         warn_of_float64(parity)
     signature = with_padding(as_saved.signature, reference, Encoder(manifest, metadata.files))
-    conversion = Conversion(folder=folder, saved=as_saved, parity=parity, modules=modules, attempts=(attempt,))
+    conversion = Conversion(folder=folder, saved=as_saved, parity=parity, modules=graph.modules, attempts=(attempt,))
     return Exported(conversion.with_signature(signature), manifest, metadata.files)
-
-
-def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
-    """Return the source as an OpenVINO graph, a function that runs the source, and the torch module behind each node.
-
-    An ONNX source is also copied into `folder`, without its metadata.
-    """
-    file = source.model_files()[0]
-    if file.suffix.lower() != ".onnx":
-        model = source.read_model()
-        engine = checked_engine(source.read_model(), source.signature)
-        return model, engine, dict(source.manifest.modules) or graph_modules(model, None)
-    try:
-        proto = onnx.load(file, load_external_data=False)
-        names = onnx_modules(proto, None)
-        tidy_onnx(proto, file.parent, folder)
-        model = onnx_to_ir(folder / ONNX_FILE, proto)
-        return model, onnx_runner(folder / ONNX_FILE), dict(source.manifest.modules) or graph_modules(model, names)
-    except OSError:
-        raise
-    except Exception as error:
-        raise InputError(f"{source} cannot be converted from ONNX: {gist(error)}.") from error
 
 
 def _metadata(source: Bundle) -> ModelMetadata:

@@ -15,13 +15,14 @@ from ovdeploy.errors import choose
 from ovdeploy.exporting import float64
 from ovdeploy.exporting.attempts import warn_of_float64
 from ovdeploy.exporting.box_decoding import for_one_image, lists_all_images, own_decoder, settle_decoder, with_family
-from ovdeploy.exporting.cases import Observations, in_pixel_range, make_cases, with_pixel_ranges
+from ovdeploy.exporting.cases import Observations, make_cases, realistic_example, with_pixel_ranges
 from ovdeploy.exporting.conversion import Converter
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example, program_limits
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Exported, Job
+from ovdeploy.exporting.noise import NOISE_NOTE
 from ovdeploy.exporting.object_cases import with_objects
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.padding import with_padding
@@ -33,6 +34,7 @@ from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
 from ovdeploy.exporting.running_example import running_example
 from ovdeploy.exporting.size_log import SizeLog
 from ovdeploy.exporting.strides import find_strides, limited_to, rounding_to
+from ovdeploy.exporting.torch_reference import first_outputs, with_nudged_weights
 from ovdeploy.signature import Tensors
 
 
@@ -69,9 +71,11 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
             plain.softmax = False
             plain.decoder = None
             require_logits(run_example(plain.run, example.tensors))
-        outputs = run_example(flat.run, example.tensors)
+        outputs = first_outputs(flat, example.tensors)
         observer = ForwardObserver.watch(flat, example.tensors)
         signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
+    if flat.fixes_noise:
+        journal.note(NOISE_NOTE)
     limits = (*observer.limits.values(), *program_limits(model.module, example.tensors))
     signature = dataclasses.replace(signature, limits=limits, embedding_rows=tuple(sorted(observer.embedding_rows)))
     with journal.quiet():
@@ -87,12 +91,14 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
     save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")
     with journal.progress("Making test inputs"), journal.quiet():
-        reference = Reference(flat.run, save_options.embedded)
+        reference = Reference(flat.run, save_options.embedded, functools.partial(with_nudged_weights, flat))
         observed = Observations(
             observer.sizes, functools.partial(_watch, flat), observer.thresholds if observer.reads else None
         )
-        pixels = in_pixel_range(example.tensors, manifest.preprocessing) if job.example is None else None
-        cases = make_cases(reference, widest, pixels or example.tensors, samples, None if pixels else outputs, observed)
+        # Only in place of random values does a real sample tell more.
+        real = samples if example.is_made_up else ()
+        better = realistic_example(example.tensors, manifest, real, any_size=False) if job.example is None else None
+        cases = make_cases(reference, widest, better or example.tensors, samples, None if better else outputs, observed)
         images = job.unknown_range(manifest, metadata, save_options)
         if images and not samples and metadata.example is None:
             cases = with_pixel_ranges(cases, reference, images)

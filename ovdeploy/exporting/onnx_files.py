@@ -13,6 +13,8 @@ import openvino as ov
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
+from ovdeploy.exporting.noise import draws_in, fix_noise_in_onnx
+from ovdeploy.exporting.onnx_edits import has_bfloat16, nudge_weights, widen_bfloat16
 from ovdeploy.exporting.onnx_metadata import strip_metadata
 from ovdeploy.graph.names import renumber_new_nodes
 from ovdeploy.signature import Tensors
@@ -41,6 +43,9 @@ def onnx_to_ir(path: Path, model: onnx.ModelProto) -> ov.Model:
         # convert_model would rename nearly every layer of a quantized graph.
         graph = Bundle(path).read_model()
         store_weights_as_integers(graph)
+    elif draws_in(model):
+        # It would also fuse the random numbers with what follows them, and the check must find them.
+        graph = Bundle(path).read_model()
     else:
         graph = ov.convert_model(path)
     renumber_new_nodes(graph, (name for node in model.graph.node for name in (node.name, *node.input, *node.output)))
@@ -52,7 +57,29 @@ def has_onnx_runtime() -> bool:
 
 
 def onnx_runner(path: Path) -> Callable[[Tensors], Tensors]:
-    """Return a function that runs an ONNX file, under ONNX Runtime if installed and else under onnx's own evaluator."""
+    """Return a function that runs an ONNX file, under ONNX Runtime if installed and else under onnx's own evaluator.
+
+    Its random numbers are fixed, and BF16 is computed in FP32.
+    """
+    model = onnx.load(path, load_external_data=False)
+    return _runner(_checkable(path) if draws_in(model) or has_bfloat16(model) else path)
+
+
+def nudged_onnx_runner(path: Path, seed: int) -> Callable[[Tensors], Tensors]:
+    """Return a function like that of `onnx_runner`, for the model with each weight moved by a rounding error."""
+    model = _checkable(path)
+    nudge_weights(model, seed)
+    return _runner(model)
+
+
+def _checkable(path: Path) -> onnx.ModelProto:
+    model = onnx.load(path)
+    widen_bfloat16(model)
+    fix_noise_in_onnx(model)
+    return model
+
+
+def _runner(model: Path | onnx.ModelProto) -> Callable[[Tensors], Tensors]:
     if has_onnx_runtime():
         import onnxruntime
 
@@ -60,12 +87,13 @@ def onnx_runner(path: Path) -> Callable[[Tensors], Tensors]:
         options.log_severity_level = 4
         # Its fused INT8 kernels saturate on some CPUs; the plain graph is the reference.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        source = model if isinstance(model, Path) else model.SerializeToString()
+        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         inputs, outputs = ([port.name for port in side] for side in (session.get_inputs(), session.get_outputs()))
     else:
         from onnx.reference import ReferenceEvaluator
 
-        session = ReferenceEvaluator(onnx.load(path))
+        session = ReferenceEvaluator(onnx.load(model) if isinstance(model, Path) else model)
         inputs = session.input_names
         outputs = session.output_names
 

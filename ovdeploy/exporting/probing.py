@@ -59,9 +59,12 @@ def probe_signature(
     """
     size = next((len(array) for array in example.values() if array.ndim), 0)
     batched = [name for name, array in example.items() if array.ndim and len(array) == size]
-    # One more row, in front: a sequence axis would let it change the rows behind it.
-    extra = {name: _other_row(example[name]) for name in batched}
-    larger = attempt(run, example | {name: np.concatenate([extra[name], example[name]]) for name in batched})
+    larger = attempt(run, _with_another_row(example, dict.fromkeys(batched, 0)))
+    if larger is None and batched and 0 in free.get(batched[0], ()):
+        # A fixed axis, as of a recurrent state, shares no batch with a free one, although it has the same size.
+        same = [name for name in batched if 0 in free.get(name, ())]
+        larger = attempt(run, _with_another_row(example, dict.fromkeys(same, 0))) if same != batched else None
+        batched = same if larger or size == 1 else batched
     axes = _grown_axes(outputs, larger, size)
     is_flexible = any(axis is not None for axis in axes.values())
     if is_flexible and larger:
@@ -70,15 +73,19 @@ def probe_signature(
         axes = {name: 0 if array.shape[:1] == (size,) else None for name, array in outputs.items()}
         has_batch = size == 1
         if size > 1:
-            swapped = {name: np.concatenate([extra[name], example[name][1:]]) for name in batched}
+            swapped = {name: np.concatenate([_other_row(example[name], 0), example[name][1:]]) for name in batched}
             changed = attempt(run, example | swapped)
             has_batch = changed is not None and 0 in axes.values() and _same_rows(outputs, changed, axes, size - 1)
     if has_decoded_boxes(outputs) and outputs["scores"].ndim == 1:
         # A list of objects has no batch axis, whatever its length.
         axes = dict.fromkeys(outputs)
+    input_axes = dict.fromkeys(batched, 0) if has_batch else {}
+    # A state whose batch is one may also serve a larger batch.
+    may_have_state = any(1 in free.get(name, ()) for name in example if name not in batched)
+    if (may_have_state or not (is_flexible and has_batch)) and not has_decoded_boxes(outputs):
+        input_axes = _with_second_axes(run, example, outputs, input_axes)
     inputs = tuple(
-        describe_input(name, array, free.get(name, ()), 0 if has_batch and name in batched else None)
-        for name, array in example.items()
+        describe_input(name, array, free.get(name, ()), input_axes.get(name)) for name, array in example.items()
     )
     results = tuple(
         TensorSpec(name, array.shape, str(array.dtype), axes[name] if has_batch else None)
@@ -95,8 +102,35 @@ def with_free_batch(signature: Signature) -> Signature:
     return dataclasses.replace(signature, inputs=inputs)
 
 
-def _other_row(array: Array) -> Array:
-    row = array[:1]
+def _with_second_axes(run: Run, example: Tensors, outputs: Tensors, known: dict[str, int]) -> dict[str, int]:
+    """Return each input's batch axis: the `known` first ones, and second ones if a trial shows that they are the batch.
+
+    That is where a recurrent state has it, and a sequence whose steps come first.
+    """
+    first = next(iter(example.values()))
+    if not known and first.ndim < 2:
+        return known
+    size = len(example[next(iter(known))]) if known else first.shape[1]
+    second = {name: 1 for name, array in example.items() if name not in known and array.shape[1:2] == (size,)}
+    trial = second | (known or {name: 0 for name, array in example.items() if array.shape == (size,)})
+    larger = attempt(run, _with_another_row(example, trial)) if second and size else None
+    axes = _grown_axes(outputs, larger, size)
+    is_shown = larger and any(axis is not None for axis in axes.values()) and _same_rows(outputs, larger, axes, size)
+    return trial if is_shown else known
+
+
+def _with_another_row(example: Tensors, axes: dict[str, int]) -> Tensors:
+    """Return the example with one more row on each of these axes.
+
+    The row goes in front, where on a sequence's axis it would change the rows behind it.
+    """
+    return example | {
+        name: np.concatenate([_other_row(example[name], axis), example[name]], axis) for name, axis in axes.items()
+    }
+
+
+def _other_row(array: Array, axis: int) -> Array:
+    row = np.split(array, [1], axis)[0]
     return np.roll(row, 1) * np.float32(0.5) if array.dtype.kind == "f" else row
 
 

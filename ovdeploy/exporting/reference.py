@@ -61,6 +61,8 @@ class Case:
     extreme: Extreme | None = None
     # Given the tolerance, the error that the original's own rounding explains. It takes several more runs.
     noise: Callable[[float], Tensors] | None = None
+    # The same without its cap, for an input on which the original itself is unstable.
+    instability: Callable[[], Tensors] | None = None
     # For a quantized original: each output's RMS change when a few of the inputs round the other way.
     scatter: Callable[[], dict[str, float]] | None = None
 
@@ -70,10 +72,17 @@ class Case:
 
 
 class Reference:
-    """Makes check cases by running the original model, and measures how much its own rounding moves its outputs."""
+    """Makes check cases by running the original model, and measures how much its own rounding moves its outputs.
 
-    def __init__(self, run: Run, embedded: ImagePreprocessing | None) -> None:
+    `with_nudged_weights` takes a seed, and returns a function that runs the original with its weights moved by a
+    rounding error. It is for inputs that hold no floats to move.
+    """
+
+    def __init__(
+        self, run: Run, embedded: ImagePreprocessing | None, with_nudged_weights: Callable[[int], Run] | None = None
+    ) -> None:
         self.run = run
+        self._with_nudged_weights = with_nudged_weights
         self.embedded = embedded
         self.rng = np.random.default_rng(1)
         # Each output's largest value in each case.
@@ -90,9 +99,16 @@ class Reference:
     def known(self, name: str, inputs: Tensors, expected: Tensors, log: SizeLog | None = None) -> Case:
         for key, array in expected.items():
             self._largest[key].append(float(_sizes(array).max(initial=0)))
-        noise = functools.cache(lambda tolerance: self._noise(inputs, expected, tolerance))
-        scatter = functools.cache(lambda: self._scatter(inputs, expected))
-        return Case(name, inputs, expected, log, noise=noise, scatter=scatter)
+        changes = functools.cache(lambda: self.rounding(inputs, expected))
+        return Case(
+            name,
+            inputs,
+            expected,
+            log,
+            noise=functools.cache(lambda tolerance: self._noise(changes(), expected, tolerance)),
+            instability=lambda: _explained(changes(), expected),
+            scatter=functools.cache(lambda: self._scatter(inputs, expected)),
+        )
 
     def varied(self, name: str, like: Tensors, watch: Watch | None = None) -> Case | None:
         """Return a check case of random inputs with the shapes and ranges of `like`, or None if the model fails on
@@ -132,38 +148,41 @@ class Reference:
     def rounding(self, inputs: Tensors, expected: Tensors) -> Tensors:
         """Return, for each output, how much each value changes when the float inputs change by a rounding error.
 
-        `expected` holds the original's outputs for `inputs`. Return {} if the model's outputs differ from run to run
-        anyway.
+        If no input can be moved so, the weights are. `expected` holds the original's outputs for `inputs`. Return {}
+        if the model's outputs differ from run to run anyway.
         """
         rng = np.random.default_rng(0)
+        floats = {key: array for key, array in inputs.items() if array.dtype.kind == "f"}
 
-        def moved(share: float) -> Tensors:
-            floats = {key: array for key, array in inputs.items() if array.dtype.kind == "f"}
-            # Whole numbers may be counts or ids.
-            factors = {key: 1 + share * rng.choice((-1, 1), a.shape) * (a % 1 != 0) for key, a in floats.items()}
-            found = attempt(self.run, inputs | {k: np.asarray(a * factors[k], a.dtype) for k, a in floats.items()})
+        def changes(found: Tensors | None) -> Tensors:
             alike = (key for key, array in (found or {}).items() if array.shape == expected[key].shape)
             return {key: _sizes(found[key].astype(float) - expected[key]) for key in alike} if found else {}
 
+        def moved(seed: int) -> Tensors | None:
+            others = {key: nudged(array, rng) for key, array in floats.items()}
+            if self._with_nudged_weights and all(np.array_equal(others[key], floats[key]) for key in floats):
+                weights = self._with_nudged_weights
+                return attempt(lambda feed: weights(seed)(feed), inputs)
+            return attempt(self.run, inputs | others)
+
         with np.errstate(invalid="ignore"):
-            if any(change.any() for change in moved(0).values()):
+            if any(change.any() for change in changes(attempt(self.run, inputs)).values()):
                 return {}
-            runs = [moved(_NUDGE) for _ in range(_NUDGES)]
+            runs = [changes(moved(seed)) for seed in range(_NUDGES)]
         return {key: np.max([run[key] for run in runs], 0) for key in expected if all(key in run for run in runs)}
 
-    def _noise(self, inputs: Tensors, expected: Tensors, tolerance: float) -> Tensors:
+    def _noise(self, changes: Tensors, expected: Tensors, tolerance: float) -> Tensors:
         noise = {}
-        for key, change in self.rounding(inputs, expected).items():
+        for key, change in changes.items():
             if expected[key].dtype.kind != "f":
                 # A near tie, as in an argmax.
                 is_rare = np.count_nonzero(change) <= change.size / 100
                 noise[key] = change if is_rare else np.zeros_like(change)
-            elif change.size:
-                sizes = _sizes(expected[key])
-                # An output with few values may be near zero by chance in one case.
-                by_chance = tolerance * NEAR_ZERO * min(float(np.median(self._largest[key])), 1)
-                most = tolerance * max(float(np.median(sizes)), 1)
-                noise[key] = np.minimum(_MARGIN * _largest_nearby(change, sizes), most) + by_chance
+        for key, explained in _explained(changes, expected).items():
+            # An output with few values may be near zero by chance in one case.
+            by_chance = tolerance * NEAR_ZERO * min(float(np.median(self._largest[key])), 1)
+            most = tolerance * max(float(np.median(_sizes(expected[key]))), 1)
+            noise[key] = np.minimum(explained, most) + by_chance
         return noise
 
     def _scatter(self, inputs: Tensors, expected: Tensors) -> dict[str, float]:
@@ -195,6 +214,26 @@ class Reference:
             # A row that is masked from its start has no defined attention.
             values[..., 0] = like[..., 0]
         return values
+
+
+def nudged(array: Array, rng: np.random.Generator) -> Array:
+    """Return a float array with each value moved by a rounding error, except whole numbers that may be counts or ids.
+
+    The whole numbers of an image are pixels. They move only away from zero, so that a cast to integers keeps them.
+    """
+    signs = rng.choice((-1, 1), array.shape)
+    is_whole = array % 1 == 0
+    are_pixels = array.ndim > 2 and np.abs(array).max(initial=0) > 1
+    return np.asarray(array * (1 + _NUDGE * np.where(is_whole, are_pixels & (signs > 0), signs)), array.dtype)
+
+
+def _explained(changes: Tensors, expected: Tensors) -> Tensors:
+    """Return the error in each float output that is explained by the `changes` which rounding makes in the original."""
+    return {
+        key: _MARGIN * _largest_nearby(change, _sizes(expected[key]))
+        for key, change in changes.items()
+        if expected[key].dtype.kind == "f" and change.size
+    }
 
 
 def _sizes(array: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ _IN_A_FOLDER = (
     *("config.json", "adapter_config.json", "modules.json", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "vocab.*"),
 )
+# The same in the folder of an IR or of a SavedModel.
+_OF_A_GRAPH = ("*.xml", "*.bin", "saved_model.pb", "variables/*")
 _SENTENCE_MODULES = "[0-9]*_*"
 
 
@@ -51,17 +53,23 @@ def is_unchanged(path: Path, source: Mapping[str, Any]) -> bool | None:
 
 def _parts_of(path: Path) -> list[Path]:
     if path.is_dir() and is_graph(path):
-        files = Bundle(path).model_files() if is_bundle(path) else [*path.glob("*.xml"), *path.glob("*.bin")]
+        files = Bundle(path).model_files() if is_bundle(path) else _matching(path, _OF_A_GRAPH)
     elif path.is_dir():
         folders = [path, *sorted(path.glob(_SENTENCE_MODULES))]
-        files = [file for folder in folders for pattern in _IN_A_FOLDER for file in sorted(folder.glob(pattern))]
+        files = [file for folder in folders for file in _matching(folder, _IN_A_FOLDER)]
     elif path.suffix.lower() == ".xml":
         files = [path.with_suffix(".bin")]
+    elif path.suffix.lower() == ".pdmodel":
+        files = [path.with_suffix(".pdiparams")]
     elif path.suffix.lower() == ".onnx":
         files = _external_weights(path)
     else:
         files = []
     return [file for file in files if file.is_file()]
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
 
 
 def _external_weights(path: Path) -> list[Path]:

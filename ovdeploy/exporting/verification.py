@@ -16,6 +16,7 @@ from ovdeploy.bundle.publishing import save_ir
 from ovdeploy.errors import ExportError
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.checking import check_within_limits
+from ovdeploy.exporting.noise import Draw, fix_noise_in_graph
 from ovdeploy.exporting.pixels import embed, to_pixels
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.parity import Parity
@@ -36,6 +37,8 @@ class SaveOptions:
     embedded: ImagePreprocessing | None = None
     int8: bool = False
     onnx_only: bool = False
+    # The random numbers that the graph draws, which are fixed while it is checked.
+    draws: tuple[Draw, ...] = ()
 
 
 def conform(model: ov.Model, signature: Signature) -> ov.Model:
@@ -76,7 +79,7 @@ def save_and_check(
     images = save_options.embedded
     saved = Bundle(save_ir(embed(model, images) if images else model, folder, fp16=save_options.fp16))
     as_saved = _as_saved(signature, saved.signature, images)
-    graph = saved.read_model()
+    graph = fix_noise_in_graph(saved.read_model(), save_options.draws)
     engine = checked_engine(graph, dataclasses.replace(as_saved, limits=()))
     if save_options.int8:
         if not any(layer.precision == "int8" for layer in layer_precisions(graph, engine.compiled, {})):

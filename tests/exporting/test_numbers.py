@@ -125,7 +125,7 @@ def test_an_image_model_is_checked_on_whole_pixels(monkeypatch):
         torch.onnx.export(model, (torch.rand(1, 3, 8, 8),), f"{name}.onnx", dynamo=False, input_names=["x"])
     ovdeploy.export("right.onnx")
     wrong = ovdeploy.Bundle("wrong.onnx").read_model()
-    monkeypatch.setattr("ovdeploy.exporting.from_graph.onnx_to_ir", lambda *_: wrong)
+    monkeypatch.setattr("ovdeploy.exporting.graph_sources.onnx_to_ir", lambda *_: wrong)
     with pytest.raises(ovdeploy.ParityError, match="pixels from 0 to 255"):
         ovdeploy.export("right.onnx")
     with pytest.raises(ovdeploy.ParityError, match=r"on the example|on another input"):
