@@ -32,7 +32,7 @@ def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> I
     """Yield `model` as a Bundle, exporting it into a temporary folder first if it is a torch model.
 
     None means the only float bundle in the working folder. A plain IR or ONNX file is exported only if export options
-    are given, or if it has Ultralytics' metadata and `as_it_is` is not set.
+    are given, or, without `as_it_is`, if its metadata or its task brings a preprocessing.
     """
     check_options(options)
     model = only_float_bundle() if model is None else model
@@ -40,7 +40,7 @@ def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> I
     given = (name for name, value in options.items() if value is not None and value is not switches.get(name, False))
     for_export = [name for name in given if name not in (*DataOptions.__annotations__, *FOR_ANY_BUNDLE)]
     bundle = Bundle(model) if is_graph(model) and not for_export else None
-    if bundle and (bundle.is_folder or as_it_is or not _has_metadata(bundle)):
+    if bundle and (bundle.is_folder or as_it_is or not _needs_export(bundle, options)):
         if task := options.get("task"):
             bundle = bundle.with_task(task)
         elif not bundle.is_folder:
@@ -58,11 +58,12 @@ def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> I
         yield export_bundle(model, folder / "model.ov", options, options.get("example"), may_reuse=True)
 
 
-def _has_metadata(file: Bundle) -> bool:
-    """Return whether a plain IR or ONNX file comes with the class names and other metadata that Ultralytics records."""
+def _needs_export(file: Bundle, options: ModelOptions) -> bool:
+    """Return whether a plain IR or ONNX file has Ultralytics' metadata, or is known to be a text recogniser."""
     from ovdeploy.checkpoints.ultralytics_metadata import recorded_in
+    from ovdeploy.exporting.text_lines import is_named_recogniser, recogniser_metadata
 
-    return bool(recorded_in(file))
+    return bool(recorded_in(file)) or is_named_recogniser(recogniser_metadata(file), options)
 
 
 def display_name(model: Any) -> str:

@@ -49,11 +49,16 @@ def recogniser_metadata(file: Bundle) -> ModelMetadata | None:
     return ModelMetadata(labels=characters, task=TextRecognition.name)
 
 
+def is_named_recogniser(metadata: ModelMetadata | None, options: ConversionOptions) -> bool:
+    """Tell whether the user, or else the model's own metadata, says that it reads lines of text."""
+    named = options.get("task") or (metadata.task if metadata else None)
+    return named is not None and task_named(named) is TextRecognition
+
+
 def is_recogniser(signature: Signature, metadata: ModelMetadata, options: ConversionOptions) -> bool:
     """Tell whether the model reads lines of text, by the user's word, its own metadata, or else its shapes."""
-    named = options.get("task") or metadata.task
-    if named:
-        return task_named(named) is TextRecognition
+    if options.get("task") or metadata.task:
+        return is_named_recogniser(metadata, options)
     # A spectrogram has a fixed height and a free width too, but only one channel.
     takes_lines = image_layout(signature.inputs) == "NCHW" and signature.inputs[0].shape[-3] == 3
     takes_lines = takes_lines and signature.inputs[0].shape[-2] is not None and signature.inputs[0].shape[-1] is None

@@ -56,6 +56,12 @@ def test_the_command_of_the_manual(cli, misreader, monkeypatch):
     assert "7B7B" in page and "data:image" in page
 
 
+def test_a_file_that_lists_its_characters_needs_no_option(cli):
+    made.line(TEXT).save("new.png")
+    assert cli("predict", made.write_onnx("rec.onnx", listed=made.CHARACTERS), "new.png").out.strip().endswith(TEXT)
+    assert "--labels" in cli("predict", made.write_onnx("bare.onnx"), "new.png", "--task", TASK).err
+
+
 def test_without_texts_the_metric_is_agreement(reader, misreader):
     write_lines(["aaa", "B7B7", "a7"])
     # B7B7 to 7B7B takes two edits, and a7 to aB one.
