@@ -17,6 +17,7 @@ from ovdeploy.config.defaults import as_bundle, display_name, find_data
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.data.splits import check_scale
+from ovdeploy.data.tower_choice import tower_for
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
 from ovdeploy.evaluation.exits import ExitCounter, ExitScore
@@ -124,11 +125,12 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
             raise InputError("--inference-precision is for --backend openvino.")
     precision = None if inference_precision is None else precision_named(inference_precision)
     given = cast(ModelOptions, {**options, "exit_thresholds": exit_thresholds})
-    with journal.recording() as messages, as_bundle(model, given) as bundle, contextlib.ExitStack() as scope:
-        data = find_data(bundle) if data is None else data
+    with journal.recording() as messages, as_bundle(model, given) as whole, contextlib.ExitStack() as scope:
+        data = find_data(whole) if data is None else data
         if data is None:
             raise InputError("There is no data to evaluate on. Name it with --data, or put it in ./data.")
         check_destinations(csv, plot, data)
+        bundle = tower_for(whole, data, given)
         exits = ExitCounter(bundle.manifest) if bundle.manifest.exits else None
         manifest = exits.manifest if exits else bundle.manifest
         counter = ConfusionCounter(manifest) if confusion or csv or plot else None

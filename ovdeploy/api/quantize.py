@@ -137,7 +137,9 @@ def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> P
     if as_onnx:
         checked_onnx_file(session.source)
     if request.scope.patterns:
-        request.scope.by_graph(session.source.read_graphs(), session.source.manifest)
+        source = session.source
+        towers = {tower.name: source.part(tower.name).read_model() for tower in source.manifest.towers}
+        request.scope.by_graph(source.read_graphs() | towers, source.manifest)
     if data is not None:
         session.open_data(data, request.sources.calibration_data, calibrates=wanted.calibrates)
     if as_onnx:

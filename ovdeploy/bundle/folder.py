@@ -25,7 +25,7 @@ from ovdeploy.bundle.manifest import (
 )
 from ovdeploy.bundle.migration import task_rests_on_class_names
 from ovdeploy.bundle.other_formats import OTHER_FORMATS, SAVED_MODEL, path_to_read, unread_error
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, choose
 from ovdeploy.graph.nodes import ends_in_probabilities
 from ovdeploy.graph.port_types import with_numpy_types
 from ovdeploy.graph.precision import has_full_range_weights
@@ -58,6 +58,7 @@ class Bundle:
         path: The folder or the file, as it was given.
         manifest: What is known of the model. For a plain file it is worked out from the graph.
         is_folder: False for a plain IR or ONNX file.
+        tower: The name of the further tower that this is a view of, or None for a whole model.
     """
 
     def __init__(self, path: StrPath) -> None:
@@ -72,6 +73,7 @@ class Bundle:
         self._shared_weights: dict[str, ov.Tensor] | None = None
         # The graph that the file names stand for, which `part` changes.
         self._graph_name = ONLY_GRAPH
+        self.tower: str | None = None
         self.is_folder = self.path.is_dir()
         if self.is_folder:
             if not is_bundle(self.path):
@@ -90,6 +92,8 @@ class Bundle:
                 f"{self.path} is not a bundle, an IR (.xml) or an ONNX file. "
                 f"If it is a checkpoint, run: ovdeploy export {self.path}"
             )
+        if isinstance(path, Bundle) and path.tower:
+            self._narrow_to(path.tower)
         self._overrides: dict[str, Any] = path._overrides if isinstance(path, Bundle) else {}
         self.manifest = dataclasses.replace(self.manifest, **self._overrides)
 
@@ -160,13 +164,33 @@ class Bundle:
         return other
 
     def part(self, name: str) -> Bundle:
-        """Return a view of the named graph alone, as a bundle of one graph. A bundle of one graph returns itself."""
-        if not self.manifest.graphs:
+        """Return a view of the named graph or tower alone, as a bundle of one graph. An only graph gives the bundle."""
+        if not (self.manifest.graphs or self.manifest.tower_named(name)):
             return self
         part = copy.copy(self)
-        part._graph_name = name
-        part.manifest = self.manifest.of_graph(name)
+        part._narrow_to(name)
         return part
+
+    def _narrow_to(self, name: str) -> None:
+        if self.manifest.tower_named(name):
+            self.tower = name
+            # Those were about the model's own graph.
+            self._overrides = {}
+        self._graph_name = name
+        self.manifest = self.manifest.of_graph(name)
+
+    def for_modality(self, kind: str | None) -> Bundle:
+        """Return the model that takes this kind of item, such as "text": a view of a further tower, or else itself.
+
+        None stands for the model's own kind. Raise InputError if no tower takes that kind.
+        """
+        if kind is None:
+            return self
+        own = [self.manifest.preprocessing.kind] if self.manifest.preprocessing else []
+        if not own:
+            raise InputError(f"{self} has no preprocessing, so it takes tensors and no {kind}.")
+        kind = choose("modality", kind, [*own, *(tower.name for tower in self.manifest.towers)])
+        return self if kind in own else self.part(kind)
 
     def require_one_graph(self, what: str) -> None:
         """Refuse a bundle of several graphs, in a message that names `what`, the command or option that needs one."""
@@ -188,7 +212,7 @@ class Bundle:
 
     def modality_files(self) -> dict[str, bytes]:
         """Return the content of the files that the preprocessing needs, such as a tokenizer, by name."""
-        return {name: self.read_file(name) for name in self.manifest.modality.files}
+        return {name: self.read_file(name) for name in self.manifest.preprocessing_files}
 
     @property
     def signature(self) -> Signature:
@@ -211,7 +235,8 @@ class Bundle:
     @property
     def size_bytes(self) -> int:
         """The size of the files that are needed to run the model."""
-        return sum(path.stat().st_size for path in self.model_files() if path.exists())
+        files = [*self.model_files(), *(self._location / name for name in self._tower_names())]
+        return sum(path.stat().st_size for path in files if path.exists())
 
     def model_files(self) -> list[Path]:
         """Return the path of each graph, followed by that of its weights where they are in a file of their own."""
@@ -230,7 +255,9 @@ class Bundle:
         It is None for a plain file that may keep its weights in other files, since those are not hashed.
         """
         hashes = self._files.hashes
-        return " ".join(hashes.get(name, "") for name in self._model_names()) if hashes else None
+        return (
+            " ".join(hashes.get(name, "") for name in (*self._model_names(), *self._tower_names())) if hashes else None
+        )
 
     def verify(self) -> None:
         """Check a bundle's graphs and weights against the manifest, without holding them in memory."""
@@ -248,8 +275,12 @@ class Bundle:
             return sorted(name for name in self.manifest.hashes if name.startswith(ONNX_FILE))
         return names
 
+    def _tower_names(self) -> list[str]:
+        """Return the names of the further towers' graph and weight files."""
+        return [name for tower in self.manifest.towers for name in tower.files]
+
     def read_graphs(self) -> dict[str, ov.Model]:
-        """Return a new copy of each graph, by its name."""
+        """Return a new copy of each graph that the model's calls run, by its name. Further towers are left out."""
         return {name: self.part(name).read_model() for name in self.manifest.signatures}
 
     def read_model(self) -> ov.Model:

@@ -20,6 +20,7 @@ from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, table_modality
 from ovdeploy.data.splits import Split, check_scale, open_splits, require_finite
+from ovdeploy.data.tower_choice import tower_for
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.baseline import require_meaningful_baseline
 from ovdeploy.evaluation.budget import Budget, Verdict
@@ -165,6 +166,7 @@ def _open_models(models: Sequence[Any], options: ModelOptions, scope: contextlib
 
 
 def _side(model: Any, bundle: Bundle, data: Any, options: ModelOptions) -> Side:
+    bundle = tower_for(bundle, data, options)
     if not options.get("task"):
         bundle = bundle.without_task_from_class_names()
     if table := table_modality(data, bundle.manifest, options):

@@ -19,6 +19,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, open_data
+from ovdeploy.data.tower_choice import tower_for
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.scoring import run_over
@@ -89,6 +90,7 @@ class ChangedSamples:
 
 def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOptions) -> ChangedSamples:
     """Run both models on all of `data`, on the CPU, and return the samples whose answers differ most."""
+    original, bundle = (tower_for(side, data, options) for side in (original, bundle))
     _require_same_model(original, bundle)
     # The bundle knows what its data showed: the task, the classes, the columns and the preprocessing.
     original = original.with_outputs_like(bundle)
