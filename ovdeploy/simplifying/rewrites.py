@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
@@ -43,6 +44,9 @@ _FIXING_SIZES = ("fixed-sizes", "unread-tokens")
 HIDING_HEADS = ("no-nan-guards",)
 # A wrong rewrite is wrong on nearly every call, so a few are enough.
 _CHECKED_CALLS = 3
+# A sum in another order is rounded otherwise, and a deep network magnifies that, also in outputs near zero. So any
+# output may move by this share of the largest, or of 1 where the largest is more.
+_REORDERED_SUMS = 2e-4
 
 
 def simplified(model: ov.Model, names: Iterable[str] = REWRITES) -> ov.Model:
@@ -112,7 +116,8 @@ def simplified_and_checked(
         if not expected or not actual:
             return False
         pairs = zip(expected, actual, strict=True)
-        return Parity.of([compare_outputs(wanted, got, "a sample", tolerance) for wanted, got in pairs]).passed
+        cases = [compare_outputs(wanted, got, "a sample", tolerance, _rounding_in(wanted)) for wanted, got in pairs]
+        return Parity.of(cases).passed
 
     if agrees(result):
         return result
@@ -123,6 +128,12 @@ def simplified_and_checked(
         else:
             journal.log.info("The rewrite %s changes this model's outputs, so it is left out", name)
     return simplified(model, kept)
+
+
+def _rounding_in(outputs: Tensors) -> Tensors:
+    """Return how far rounding alone may move the values of each float output."""
+    floats = {name: np.nan_to_num(array) for name, array in outputs.items() if array.dtype.kind == "f"}
+    return {name: _REORDERED_SUMS * np.abs(array).clip(max=1).max(initial=0) for name, array in floats.items()}
 
 
 def _outputs(model: ov.Model, signature: Signature, feeds: Sequence[Tensors]) -> list[Tensors]:

@@ -207,6 +207,20 @@ def test_a_rewrite_that_changes_the_outputs_is_left_out(text_bundle, monkeypatch
     assert_same_outputs(graph, checked, feed)
 
 
+@pytest.mark.parametrize(("shift", "expected"), [(5e-5, ["shifting"]), (5e-3, [])])
+def test_a_rewrite_may_move_outputs_near_zero_by_a_rounding_error(monkeypatch, shift, expected):
+    def shifting(graph):
+        port = graph.get_results()[0].input(0)
+        port.replace_source_output(opset13.add(port.get_source_output(), np.float32(shift)).output(0))
+        return True
+
+    values = opset13.parameter([1, 8], np.float32, name="x")
+    graph = ov.Model([opset13.abs(values)], [values])
+    monkeypatch.setitem(rewrites.REWRITES, "shifting", shifting)
+    feed = {"x": np.array([[3, *[1e-5] * 7]], np.float32)}
+    assert rewrites_in(simplified_and_checked(graph, Signature.of(graph), [feed])) == expected
+
+
 @pytest.mark.parametrize("options", [{}, {"weights_only": True}])
 def test_quantize_rewrites_and_says_so_and_ignore_still_finds_its_layer(text_bundle, options):
     rows = list(zip(tiny_text.TEXTS, tiny_text.LABELS, strict=True))
