@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -23,6 +23,10 @@ _JACKKNIFE_GROUPS = 20
 _ONE_ERROR_TAIL = 0.16
 # A range that clips a long tail gives squared errors of which the next may be this many times the worst so far.
 _NEXT_OUTLIER = 10
+# The true drops by a metric and by its steadier form are taken to differ by about this share.
+_STEADIER_BIAS = 0.5
+# One more sample is taken to lose at most this share of its score by the steadier form.
+_STEADIER_STEP = 0.1
 
 
 @dataclass(frozen=True)
@@ -107,11 +111,30 @@ class PairedScores:
 
     @property
     def estimate(self) -> float:
-        """The drop as a classifier's margins estimate it, where they can be used; or else the measured drop.
+        """The drop as a classifier's margins or the metric's steadier form estimate it; or else the measured drop.
 
         It has less noise, and steers searches among models that were not trained on labels.
         """
-        return self.margins.estimate if self.margins else self.drop
+        if self.margins:
+            return self.margins.estimate
+        return self._steadied[0] if self._steadied else self.drop
+
+    @functools.cached_property
+    def _steadied(self) -> tuple[float, float] | None:
+        """An estimate of the drop by the metric's steadier form, and its standard error; None if there is no such form.
+
+        The measured drop counts for more as its own noise falls below the bias that the steadier form may have.
+        """
+        if self.metric.steadier is None or self.fault:
+            return None
+        steady = replace(self, metric=replace(self.metric, value=self.metric.steadier, steadier=None))
+        if not math.isfinite(steady.standard_error + self.standard_error):
+            return None
+        error = math.hypot(steady.standard_error, _STEADIER_STEP * abs(self.baseline) / len(self))
+        own_error = math.hypot(self.standard_error, self._gradual_step)
+        bias = _STEADIER_BIAS * max(abs(steady.drop), error)
+        weight = bias**2 / (bias**2 + own_error**2) if bias else 0.0
+        return steady.drop + weight * (self.drop - steady.drop), error + weight * (own_error - error)
 
     @property
     def tightest(self) -> PairedScores:
@@ -125,7 +148,7 @@ class PairedScores:
         if self.margins:
             low, high = self.margins.interval(_ONE_ERROR_TAIL)
             return (high - low) / 2
-        return math.hypot(self.standard_error, self._gradual_step)
+        return self._steadied[1] if self._steadied else math.hypot(self.standard_error, self._gradual_step)
 
     @functools.cached_property
     def unseen_step(self) -> float:

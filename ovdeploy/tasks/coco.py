@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -89,3 +89,13 @@ def mean_average_precision(records: Sequence[Matches]) -> float:
             envelope = np.append(np.maximum.accumulate((hits / ranks)[::-1])[::-1], 0)
             precisions.append(envelope[np.searchsorted(hits / count, _RECALLS)].sum() / len(_RECALLS))
     return float(np.mean(precisions))
+
+
+def pooled_average_precision(records: Sequence[Matches]) -> float:
+    """Return the average precision of all classes' detections in one ranking; NaN if there is no object.
+
+    Each object counts alike. In mAP, a class's only object counts as much as another class's hundreds, so on a few
+    dozen images a change in mAP has several times the noise of a change in this.
+    """
+    as_one_class = [replace(one, classes=one.classes * 0, wanted=one.wanted * 0) for one in records]
+    return mean_average_precision(as_one_class)

@@ -31,7 +31,16 @@ from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.boxes import Detections, have_area, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.class_metrics import class_check, rarest_class_step, tally
-from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, MOST_OF_A_CLASS, Matches, match, mean_average_precision
+from ovdeploy.tasks.coco import (
+    COCO_OVERLAPS,
+    HIT,
+    IGNORED,
+    MOST_OF_A_CLASS,
+    Matches,
+    match,
+    mean_average_precision,
+    pooled_average_precision,
+)
 from ovdeploy.tasks.decoders import DECODED, LISTS, Decoder, require_threshold
 from ovdeploy.tasks.graph_boxes import objects
 from ovdeploy.tasks.graph_decoding import Decoded
@@ -167,7 +176,7 @@ class Detection(
             masks = self._masks(outputs, found, sample.context) if by_masks else None
             return match(found, sample.target, thresholds, masks)
 
-        return Metric(name, record, mean_average_precision, step=_step_of_one_image)
+        return Metric(name, record, mean_average_precision, step=_step_of_one_image, steadier=pooled_average_precision)
 
     def agreement_metric(self) -> Metric:
         """Return the mAP at an IoU of 0.5, with the float model's confident objects as the truth."""

@@ -108,6 +108,8 @@ class Metric:
         checks: What is scored by class or by column beside it.
         is_gradual: Whether a sample's share moves by degrees, as SSIM does, and never from right to wrong at once.
         top_classes: For top-1, gives a sample's best classes, whose margins estimate the drop with less noise.
+        steadier: Computes from the same records a value that drops about as this one does, with less noise. It only
+            steers searches.
         unscored: A label-free metric of the outputs that this one does not read. The budget holds for it too.
         guesses: For a metric with units of its own, gives its values for answers that ignore the inputs.
     """
@@ -125,6 +127,7 @@ class Metric:
     top_classes: Callable[[Tensors, Sample], TopClasses] | None = None
     unscored: Metric | None = None
     guesses: Callable[[Sequence[Any]], Sequence[float]] | None = None
+    steadier: Callable[[Sequence[Any]], float] | None = None
 
 
 class Unstacked(dict[str, Any]):

@@ -4,9 +4,11 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.tasks.boxes import Detections, instance_mask
-from ovdeploy.tasks.coco import COCO_OVERLAPS, match, mean_average_precision
+from ovdeploy.tasks.coco import COCO_OVERLAPS, match, mean_average_precision, pooled_average_precision
+from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import InstanceMask, Objects
 
 
@@ -81,3 +83,23 @@ def test_an_instance_mask_goes_back_through_a_letterbox():
     wanted[16:48, 16:40] = True
     assert not (found & ~wanted).any() and found.sum() > 0.98 * wanted.sum()
     assert not instance_mask(0 * plane, Geometry((64, 128), (16, 32), -8, 0, (32, 32))).pixels.size
+
+
+def scores_of_a_noisier_detector(images, seed):
+    """A few classes have most of the objects, as in COCO. The candidate's boxes are the float model's, shaken."""
+    rng, before, after = np.random.default_rng(seed), [], []
+    for _ in range(images):
+        corners = rng.uniform(0, 500, (6, 2))
+        truth = Objects(np.hstack([corners, corners + 50]), np.minimum(rng.zipf(1.5, 6), 40))
+        boxes, scores = truth.boxes + rng.normal(0, 3, (6, 4)), np.sort(rng.random(6))[::-1]
+        for records, own in ((before, boxes), (after, boxes + rng.normal(0, 0.8, (6, 4)))):
+            records.append(match(Detections(own, scores, truth.classes, np.arange(6)), truth, COCO_OVERLAPS))
+    return PairedScores(Metric("map", None, mean_average_precision, steadier=pooled_average_precision), before, after)
+
+
+def test_the_estimate_of_a_drop_in_map_is_nearer_to_the_true_drop_than_the_measured_one():
+    true_drop = scores_of_a_noisier_detector(800, seed=99).drop
+    runs = [scores_of_a_noisier_detector(25, seed) for seed in range(12)]
+    measured, estimated = (np.array([getattr(run, name) for run in runs]) - true_drop for name in ("drop", "estimate"))
+    assert np.square(estimated).mean() < 0.7 * np.square(measured).mean()
+    assert np.mean(np.abs(estimated) < 2 * np.array([run.error_of_estimate for run in runs])) > 0.8
