@@ -380,8 +380,11 @@ class Supervisor:
     def check_in_float(self, evaluator: Evaluator) -> None:
         """Do nothing. A search overrides this to raise if a rewritten model is far over the budget even in float."""
 
-    def calibrate(self, backend: Backend[Any], evaluator: Evaluator) -> Graphs:
-        """Return a rewritten model's graphs in plain INT8. A search may return repaired graphs in their place."""
+    def calibrate(self, backend: Backend[Any], evaluator: Evaluator, *, repairs: bool = False) -> Graphs:
+        """Return a rewritten model's graphs in plain INT8.
+
+        A search may return repaired graphs in their place, and with `repairs` it does wherever it finds some.
+        """
         graphs: Graphs = backend.calibrate(backend.config).build()
         return graphs
 

@@ -17,6 +17,7 @@ from ovdeploy.transforms.checks import share_below_one
 from ovdeploy.transforms.model import Model
 
 _AUTO = "auto"
+ALWAYS = "always"
 _RANGES = (_AUTO, "minmax", "quantile")
 _ACTIVATIONS = (_AUTO, "symmetric", "asymmetric")
 # What a QuantizationConfig calls the ways to choose ranges.
@@ -47,13 +48,19 @@ class Int8(Transform):
     smoothing: float | None = setting(
         None, "SmoothQuant's strength.", check=share_below_one, searchable=True, type=float
     )
+    repair: str | None = setting(
+        None,
+        "Whether a reduced model's INT8 is repaired even if the search samples accept it as it is.",
+        check=one_of("repair", (_AUTO, ALWAYS)),
+        searchable=True,
+    )
 
     @property
     def title(self) -> str:
         """ "INT8" and any choice of ranges or activations, such as "INT8, minmax ranges", for a candidate's title."""
         choices = {"ranges": self.ranges, "activations": self.activations}
         named = [f"{choice} {what}" for what, choice in choices.items() if choice not in (None, _AUTO)]
-        return ", ".join(["INT8", *named])
+        return ", ".join(["repaired INT8" if self.repair == ALWAYS else "INT8", *named])
 
     def apply(self, model: Model, context: Context) -> Model:
         """Return the model with each of its graphs in INT8, calibrated on the run's calibration samples."""
@@ -75,8 +82,8 @@ class Int8(Transform):
         context.supervisor.check_in_float(evaluator)
         with journal.muted():
             backend = _backend(model, evaluator, scope, context)
-        if not self.settings:
-            return context.supervisor.calibrate(backend, evaluator)
+        if self.settings.keys() <= {"repair"}:
+            return context.supervisor.calibrate(backend, evaluator, repairs=self.repair == ALWAYS)
         return backend.calibrate_adjusted(self._adjusted).build()
 
     def _quantize_changed(self, model: Model, context: Context) -> Graphs:

@@ -18,6 +18,7 @@ from ovdeploy.graph.multiply_adds import multiply_adds_by_node
 from ovdeploy.graph.residuals import find_residuals
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.search.study.rewrite_path import RewritePath
+from ovdeploy.search.study.rewrite_planner import RewritePlanner
 from ovdeploy.search.study.standings import Standings
 from ovdeploy.tasks.base import Task
 from ovdeploy.transforms import resizing
@@ -193,6 +194,22 @@ def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(bundle,
     result = ovdeploy.optimize(bundle, images, drop=0.5, allow_resize=True, output="out.ov")
     assert (result.input_size is not None, result.precision, result.looks) == expected
     assert result.input_size is None or result.input_size[0] >= least
+
+
+def test_a_rejected_reduction_with_no_milder_one_is_tried_with_its_int8_repaired(bundle, images, monkeypatch):
+    def rejecting(evaluator, model, title, **options):
+        verdict, scores = test(evaluator, model, title, **options)
+        return dataclasses.replace(verdict, met=verdict.met and not title.endswith("input, INT8")), scores
+
+    test = Evaluator.test
+    monkeypatch.setattr(Evaluator, "test", rejecting)
+    monkeypatch.setattr(RewritePlanner, "milder_than", lambda *_: None)
+    monkeypatch.setattr(RewritePlanner, "errs_mostly_by_int8", lambda *_: True)
+    result = ovdeploy.optimize(bundle, images, drop=0.5, allow_resize=True, cascade=False, output="out.ov")
+    *earlier, repaired = result.candidates
+    (rejected,) = (one for one in earlier if {**one.parameters, "repair": "always"} == repaired.parameters)
+    assert repaired.title == rejected.title.replace("INT8", "repaired INT8")
+    assert repaired.accepted and repaired.distance < rejected.distance
 
 
 def test_a_smaller_input_is_judged_on_what_it_loses():

@@ -20,6 +20,7 @@ from ovdeploy.search.study.time_estimator import TimeEstimator
 from ovdeploy.search.study.trial_runner import TrialRunner
 from ovdeploy.settings.fields import Range
 from ovdeploy.transforms.base import BY_CALIBRATION, BY_TRAINING, IN_FLOAT, QUANTIZATION, Recipe, quantization_of
+from ovdeploy.transforms.int8 import ALWAYS
 from ovdeploy.transforms.registry import recipe_for, registered
 
 # The share that the first guided trial removes.
@@ -104,12 +105,18 @@ class Planner:
         return self.untrained(recipe) if recipe else None
 
     def ask_milder(self, rejected: StudyTrial, seconds: float) -> optuna.Trial | None:
-        """Return a trial with milder rewrites than those of one that the held-out samples rejected; or None."""
+        """Return a trial with less output error than one that the held-out samples rejected; or None.
+
+        It has milder rewrites. If there are none and most of the error is INT8's own, its INT8 is repaired instead.
+        """
         recipe = recipe_for(rejected.parameters)
         if self._rewrites is None or not recipe.only_rewrites or seconds < self._estimator.candidate:
             return None
-        milder = self._rewrites.milder_than(recipe.rewrites)
-        return self.untrained(milder) if milder else None
+        if milder := self._rewrites.milder_than(recipe.rewrites):
+            return self.untrained(milder)
+        repaired = {**rejected.parameters, "repair": ALWAYS}
+        is_tried = _is_among(repaired, [trial.parameters for trial in self._study.trials])
+        return self._exactly(repaired) if self._rewrites.errs_mostly_by_int8(rejected) and not is_tried else None
 
     def _drawn(self, space: Space, waiting: Sequence[StudyTrial], seconds: float) -> optuna.Trial | None:
         """Open a trial whose parameters come from `_guess`, or else from Optuna's sampler over `space`.

@@ -93,6 +93,11 @@ class RewritePlanner:
         most = distance_of(rejected) * _ERROR_AFTER_A_REJECTION
         return self._path.strongest_fitting(outcomes, lambda point: distance_of(point) <= most)
 
+    def errs_mostly_by_int8(self, trial: StudyTrial) -> bool:
+        """Return whether plain INT8 alone has at least half of a trial's output error."""
+        plain = (one.distance for one in self._study.candidates if one.fixed_name == PLAIN_INT8)
+        return any(2 * distance >= trial.distance for distance in plain)
+
     def using_at_most(self, share: float) -> Recipe | None:
         """Return the strongest rewrites that are expected to use at most this share of the aim, to leave the rest.
 

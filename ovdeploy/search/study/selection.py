@@ -32,6 +32,8 @@ _TUNING_TIMINGS = 12
 _FINALISTS = 4
 # So may the best so many fixed candidates, wherever they rank.
 _FIXED_FINALISTS = 2
+# A trial with this share of another's output error is the more accurate one.
+_LESS_ERROR = 0.9
 # The settings that steer a search, and that the winner's recipe file therefore leaves out.
 _STEERING = ("timeout", "search", "sampler", "parallel", "launcher", "study", "baseline")
 
@@ -149,7 +151,9 @@ def _has_a_chance(trial: StudyTrial, rejected: StudyTrial | None) -> bool:
     """
     if trial.kind == "fixed" or rejected is None:
         return True
-    return trial.likely_drop < rejected.likely_drop or trial.work > rejected.work
+    # The forecast moves with each trial, so two expected drops may hide that one model has less error.
+    errs_less = trial.distance < _LESS_ERROR * rejected.distance
+    return errs_less or trial.likely_drop < rejected.likely_drop or trial.work > rejected.work
 
 
 def _pinned(loop: SearchLoop, winner: StudyTrial) -> dict[str, Any]:

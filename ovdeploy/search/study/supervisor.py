@@ -10,7 +10,7 @@ import optuna
 
 from ovdeploy import journal
 from ovdeploy.calibration.backend import Backend
-from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.evaluator import Distance, Evaluator
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.search.precision.search import PrecisionSearch
 from ovdeploy.search.study.storage import secured_in
@@ -49,19 +49,23 @@ class TrialSupervisor(Supervisor):
         if evaluator.is_clearly_lost(evaluator.reference, self._title):
             raise optuna.TrialPruned("far over the budget even in float")
 
-    def calibrate(self, backend: Backend[Any], evaluator: Evaluator) -> Graphs:
+    def calibrate(self, backend: Backend[Any], evaluator: Evaluator, *, repairs: bool = False) -> Graphs:
         """Calibrate the model to INT8, and return its graphs.
 
         Where the float model needed more than plain INT8, this one may too. A short precision search then runs if
-        plain INT8 is not accepted although the model is inside the budget in float.
+        plain INT8 is not accepted although the model is inside the budget in float. With `repairs` it runs in any
+        case, as it does after a miss on the held-out samples.
         """
         secured = secured_in(self._trial.study)
-        if secured and secured.is_unsearched:
+        if secured and secured.is_unsearched and not repairs:
             return super().calibrate(backend, evaluator)
         search = PrecisionSearch(backend, evaluator, dataclasses.replace(self._limits, max_trials=_REPAIR_TRIALS))
         graph = search.first()
         with contextlib.suppress(LimitReached), journal.muted():
-            if not search.judge.run(graph).accepted and evaluator.validate(evaluator.reference).is_safe:
+            plain = search.judge.run(graph)
+            if repairs:
+                search.judge.note_rejection(Distance(plain.divergence, plain.offset_share), 0)
+            if repairs or (not plain.accepted and evaluator.validate(evaluator.reference).is_safe):
                 graph = next(search.improve(graph), graph)
         graphs: Graphs = graph.build()
         return graphs
