@@ -13,6 +13,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.stream_safety import safe_for_streams
 from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.shapes import with_sample_shape
+from ovdeploy.graph.tables import with_rows_scaled_after_lookup
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.signature import format_shape
@@ -99,6 +100,8 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
             f"An NPU needs fixed shapes, and the model has an input of shape {free[0].partial_shape}. "
             "Export it with a number for each axis in --input-shape."
         )
+    if device == "CPU":
+        model = with_rows_scaled_after_lookup(model)
     if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
         # Saved files are safe already, but earlier bundles, others' files and graphs in memory are not.
         model = safe_for_streams(model)
