@@ -54,6 +54,7 @@ class Loader:
         avoids_saturation: Whether a model whose INT8 sums would saturate here is computed in float. Without
             that it is good only for timing.
         shape: Which of the signature's other shapes to compile for, or None for the graph's own.
+        input_shapes: The shape to give each input, in OpenVINO's notation, or None for the graph's own.
         kept_outputs: The names of the only outputs that the caller reads, or None for all. If the others cost much,
             they are left out of the graph and of the engine's signature.
         held_graph: The bundle's only graph, if it was read earlier and its files are not to be read again.
@@ -68,6 +69,7 @@ class Loader:
     checks_ranges: bool = True
     avoids_saturation: bool = True
     shape: tuple[int, ...] | None = None
+    input_shapes: tuple[str, ...] | None = None
     kept_outputs: tuple[str, ...] | None = None
     held_graph: ov.Model | None = None
     skips_layers: bool = True
@@ -127,6 +129,12 @@ class Loader:
                 model.reshape({index: [self._fixed_batch, *spec.shape[1:]] for index, spec in enumerate(specs)})
             except RuntimeError as error:
                 raise _NotAtThisBatch(f"{self.bundle} cannot run at batch {self.batch}: {gist(error)}.") from error
+        if self.input_shapes:
+            try:
+                model.reshape(dict(enumerate(self.input_shapes)))
+            except RuntimeError as error:
+                shapes = ", ".join(self.input_shapes)
+                raise InputError(f"{self.bundle} cannot be compiled for the shapes {shapes}: {gist(error)}.") from error
         return at_other_shape(model, self.shape) if self.shape else model
 
     def _saved_graph(self) -> ov.Model:
@@ -233,7 +241,7 @@ class Loader:
             return None
         checks = self.checks_ranges and (self.bundle.is_folder, self.bundle.signature.embedding_rows)
         stage = self.stage and (self.stage.signature, self.bundle.manifest.exits)
-        graph = (fingerprint, self._fixed_batch, checks, self.shape, self.kept_outputs, stage)
+        graph = (fingerprint, self._fixed_batch, checks, self.shape, self.input_shapes, self.kept_outputs, stage)
         return CacheEntry.of(self.cache, graph, device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:

@@ -9,7 +9,7 @@ import operator
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -58,13 +58,15 @@ class _Arguments:
     inference_precision: str | None
     batch: int | None
     cache: Path | bool
+    lengths: tuple[int, ...] = ()
 
     def load(self, bundle: Bundle) -> tuple[PredictorEngines, Encoder]:
         """Compile the bundle, and return its engines with the encoder that prepares its items."""
         precision = self.inference_precision or judged_precision(bundle.manifest, self.settings.device)
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
-            engines = PredictorEngines(loader, dataclasses.replace(self.settings, inference_precision=precision))
+            settings = dataclasses.replace(self.settings, inference_precision=precision)
+            engines = PredictorEngines(loader, settings, self.lengths)
             engine = engines.answering
             _refuse_state(bundle, engine)
             warn_if_saturating(bundle, engine.device)
@@ -96,6 +98,8 @@ class Predictor:
         inference_precision: What float layers compute in. The default is what the bundle was evaluated at.
         properties: Any other properties of OpenVINO's.
         batch: The batch size to be fastest at, which `predict_many` fills. Other sizes work too.
+        lengths: The numbers of tokens to be fastest at, such as (16, 24, 32). A single text is padded to the first that
+            holds it. Each takes its own compilation and its own copy of the weights.
         cache: A folder for compiled models, True for the default folder, or False for none.
     """
 
@@ -117,9 +121,12 @@ class Predictor:
         inference_precision: str | None = None,
         properties: Mapping[str, Any] | None = None,
         batch: int | None = 1,
+        lengths: Sequence[int] = (),
         cache: StrPath | bool = True,
     ) -> None:
         require_count("batch", batch)
+        if not isinstance(lengths, Sequence) or not all(type(length) is int and length > 0 for length in lengths):
+            raise InputError(f"lengths must list whole numbers of tokens, as (16, 32) does; got {lengths!r}.")
         settings = Settings(
             or_cpu(device) if fallback else device,
             choose("mode", mode, MODES),
@@ -131,7 +138,7 @@ class Predictor:
         precision = None if inference_precision is None else precision_named(inference_precision)
         folder = Path(cache).absolute() if isinstance(cache, str | os.PathLike) else bool(cache)
         path = Path(model).absolute()
-        self.__setstate__(_Arguments(path, settings, inference_precision=precision, batch=batch, cache=folder))
+        self.__setstate__(_Arguments(path, settings, precision, batch=batch, cache=folder, lengths=tuple(lengths)))
         self._load(model)
 
     @property
@@ -167,8 +174,11 @@ class Predictor:
     @property
     def stage_counts(self) -> dict[str, int]:
         """For a cascade, how many rows each stage has answered so far, by the stage's name. Otherwise it is empty."""
-        engine = self._answering()
-        return engine.answered if isinstance(engine, CascadeEngine) else {}
+        engines = self._loaded()
+        counts = Counter[str]()
+        for engine in (engines.answering, *engines.by_length.values()):
+            counts.update(engine.answered if isinstance(engine, CascadeEngine) else {})
+        return dict(counts)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Run the model on tensors, and return an array if it has one output, or else a dict of arrays.
@@ -240,7 +250,7 @@ class Predictor:
             timestamps: Whether a Whisper model cuts even a clip of up to 30 seconds into segments.
         """
         _check_top_k(top_k)
-        engine = self._answering()
+        engine = self._loaded().for_items
         encoded = self._encoder(item, bgr=bgr, **self._of_speech(language, timestamps))
         if encoded.truncated and "truncated" not in self._encoder.warned:
             self._encoder.warned.add("truncated")
@@ -448,7 +458,7 @@ class Predictor:
         encoded = read_ahead(engine.quota.counted(encode), items, workers, can_wait)
         finish = engine.quota.counted(finish)
         if modality.is_sequence:
-            return map_by_length(engine, _counting_cuts(encoded), finish, is_live=is_live)
+            return map_by_length(self._loaded().for_items, _counting_cuts(encoded), finish, is_live=is_live)
 
         def inputs() -> Iterator[Tensors]:
             for one in encoded:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Sequence
 
 from ovdeploy.runtime import lifecycle
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.lengths import FewLengths, engines_at_lengths
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.read_ahead import ThreadQuota
 from ovdeploy.runtime.several_graphs import ModelEngine
@@ -22,15 +24,21 @@ class PredictorEngines:
 
     Attributes:
         answering: The engine that gives only the outputs which the task decodes.
+        by_length: Further such engines, each for one text of one of `lengths`.
+        for_items: Runs encoded items on whichever of those is fastest for them.
     """
 
-    def __init__(self, loader: Loader, settings: Settings) -> None:
+    def __init__(self, loader: Loader, settings: Settings, lengths: Sequence[int] = ()) -> None:
         self._kept = outputs_to_keep(loader.bundle.manifest)
         self._quota = ThreadQuota(settings.threads)
         self._compiling = threading.Lock()
         self._loader = loader
-        engine = dataclasses.replace(loader, kept_outputs=self._kept).model_engine(settings)
+        for_answers = dataclasses.replace(loader, kept_outputs=self._kept)
+        engine = for_answers.model_engine(settings)
         self._settings = settings.settled_on(engine.device)
+        self.by_length = engines_at_lengths(for_answers, self._settings, lengths)
+        for fixed in self.by_length.values():
+            fixed.quota = self._quota
         self._use(engine)
         self._whole = engine if engine.signature == loader.bundle.signature else None
         if self._whole is None:
@@ -57,4 +65,5 @@ class PredictorEngines:
         """Give answers with this engine from now on, and return it."""
         engine.quota = self._quota
         self.answering: ModelEngine = engine.only(self._kept) if self._kept and isinstance(engine, Engine) else engine
+        self.for_items = FewLengths(self.answering, self._loader.bundle.manifest, self.by_length)
         return engine

@@ -1,0 +1,153 @@
+"""Pads single texts up to a few lengths, for each of which OpenVINO has its kernels or a whole compiled graph."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import openvino as ov
+
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.errors import InputError
+from ovdeploy.modalities.abilities import Tokenizing
+from ovdeploy.runtime import lifecycle
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.sequences import unpadded
+from ovdeploy.runtime.several_graphs import ModelEngine, engines_in, joined_engines
+from ovdeploy.signature import Tensors
+
+# They add less than a tenth to a usual text, and are few enough that a stream keeps the kernels of them all.
+_STEPS = (*range(4, 32, 4), *range(32, 128, 8), *range(128, 513, 16))
+# An ordinary transformer's layers have fewer shapes of weights than this. A pruned one's have dozens.
+_MANY_SHAPES = 10
+
+
+class FewLengths:
+    """Runs a model on encoded items, and pads a text that runs alone where that saves time. Outputs have no padding.
+
+    The CPU builds a kernel for each pair of a length and a shape of weights, which takes a pruned model longer than a
+    short text's call. So such a model meets only a few lengths. Any other input runs as it is.
+
+    Args:
+        engine: The engine that takes any length.
+        manifest: The model's manifest.
+        fixed: Engines that take one text of one length, by that length. They get the texts that fit.
+    """
+
+    def __init__(self, engine: ModelEngine, manifest: Manifest, fixed: Mapping[int, ModelEngine]) -> None:
+        self.signature = engine.signature
+        self._engine = engine
+        self._manifest = manifest
+        self._fixed = fixed
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        filled = self._filled(inputs)
+        return self._cut(self._engine_for(filled)(filled), inputs, filled)
+
+    def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
+        """Yield the outputs for each set of inputs, in order."""
+        waiting = deque[tuple[Tensors, Tensors]]()
+
+        def filled() -> Iterator[Tensors]:
+            for inputs in stream:
+                waiting.append((inputs, self._filled(inputs)))
+                yield waiting[-1][1]
+
+        for engine, calls in itertools.groupby(filled(), self._engine_for):
+            for outputs in engine.map(calls):
+                yield self._cut(outputs, *waiting.popleft())
+
+    def _filled(self, inputs: Tensors) -> Tensors:
+        """Return one text's inputs padded up to the next of the lengths, or any other inputs themselves."""
+        if not self.signature.padding:
+            return inputs
+        rows, length = next(iter(inputs.values())).shape[:2]
+        if rows > 1 or (place := bisect.bisect_left(self._lengths, length)) == len(self._lengths):
+            return inputs
+        filled = {}
+        for spec, fill in zip(self.signature.inputs, self.signature.padding, strict=True):
+            filled[spec.name] = np.full((1, self._lengths[place]), fill, spec.dtype)
+            filled[spec.name][:, :length] = inputs[spec.name]
+        return filled
+
+    def _engine_for(self, inputs: Tensors) -> ModelEngine:
+        if not self._fixed:
+            return self._engine
+        rows, length = next(iter(inputs.values())).shape
+        return self._fixed.get(length, self._engine) if rows == 1 else self._engine
+
+    def _cut(self, outputs: Tensors, inputs: Tensors, filled: Tensors) -> Tensors:
+        """Return the outputs for `inputs`, given those for its padded form."""
+        # It is the first row of a batch whose longest text has the padded length.
+        return outputs if filled is inputs else unpadded(outputs, [inputs, filled], self.signature)[0]
+
+    @functools.cached_property
+    def _lengths(self) -> list[int]:
+        """The lengths to pad to, in rising order."""
+        on_cpu = self._engine.device == "CPU"
+        steps = _STEPS if on_cpu and sum(map(_weight_shapes, engines_in(self._engine).values())) >= _MANY_SHAPES else ()
+        longest_fixed = max(self._fixed, default=0)
+        return sorted(
+            [*self._fixed, *(step for step in steps if step > longest_fixed and _takes(self._manifest, step))]
+        )
+
+
+def engines_at_lengths(loader: Loader, settings: Settings, lengths: Sequence[int]) -> dict[int, ModelEngine]:
+    """Compile a text model for one text of each of these lengths, and return the engines by length.
+
+    Raise InputError if the model cannot be padded to one of them.
+    """
+    manifest = loader.bundle.manifest
+    text = manifest.modality
+    if lengths and (manifest.exits or not (manifest.signature.padding and isinstance(text, Tokenizing))):
+        raise InputError(
+            f"lengths is for a text model of free length that masks its padding and has no exits of its own, which "
+            f"{loader.bundle} is not known to be. Leave lengths out."
+        )
+    for length in lengths:
+        if not _takes(manifest, length):
+            limits = "; ".join(map(str, (text, *manifest.signature.limits)))
+            raise InputError(f"The model cannot take a text of {length:,} tokens ({limits}). Take that out of lengths.")
+    # Read once, so that the engines share what the compiler does not copy, such as the embedding table.
+    graphs = loader.bundle.read_graphs() if lengths else {}
+    return {length: _engine_at(loader, graphs, settings, length) for length in sorted(set(lengths))}
+
+
+def _engine_at(loader: Loader, graphs: Mapping[str, ov.Model], settings: Settings, length: int) -> ModelEngine:
+    """Compile each of a model's graphs for the shapes that one text of this length leads to."""
+    manifest = loader.bundle.manifest
+    shapes = {spec.name: ov.PartialShape([1, length]) for spec in manifest.signature.inputs}
+
+    def engine_for(name: str) -> Engine:
+        part = loader.bundle.part(name)
+        own = tuple(str(shapes[spec.name]) for spec in part.signature.inputs)
+        engine = dataclasses.replace(loader, bundle=part, held_graph=graphs[name], input_shapes=own).engine(settings)
+        # The compiled model may have one more output, for its range checks.
+        ports = zip(engine.signature.outputs, engine.compiled.outputs, strict=False)
+        shapes.update({spec.name: port.partial_shape for spec, port in ports})
+        return engine
+
+    return joined_engines(manifest, engine_for)
+
+
+def _takes(manifest: Manifest, length: int) -> bool:
+    """Return whether a model takes texts of so many tokens."""
+    text = manifest.modality
+    limits = (limit for limit in manifest.signature.limits if limit.axis == 1)
+    is_allowed = all(limit.outlier(np.empty((0, length))) is None for limit in limits)
+    return isinstance(text, Tokenizing) and length <= text.max_length and is_allowed
+
+
+def _weight_shapes(engine: Engine) -> int:
+    """Return how many different shapes the weights of a compiled graph's layers have."""
+    with lifecycle.in_openvino():
+        kernels = engine.compiled.get_runtime_model().get_ops()
+    layers = (one for one in kernels if one.get_rt_info()["layerType"].astype(str) in ("Convolution", "FullyConnected"))
+    return len({str(layer.get_input_partial_shape(1)) for layer in layers})

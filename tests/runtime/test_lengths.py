@@ -1,0 +1,96 @@
+"""Single texts are padded up to a few lengths, and keep their answers."""
+
+import dataclasses
+import pickle
+
+import numpy as np
+import openvino as ov
+import pytest
+from openvino import opset13
+
+import ovdeploy
+from ovdeploy import InputError
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.infer_requests import InferRequest
+from ovdeploy.runtime.lengths import FewLengths
+from ovdeploy.signature import Limit, Signature
+
+# Of 3, 9, 11 and 22 tokens.
+TEXTS = ["good", "very " * 6 + "bad", "very " * 8 + "great", "very " * 19 + "dull"]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each call of a compiled model: its first input's shape, and whether it was compiled for just that."""
+    seen = []
+
+    def recording(method):
+        def record(request, arrays=(), *rest):
+            if len(arrays):
+                port = request._request.get_compiled_model().input(0)
+                seen.append((arrays[0].shape, port.partial_shape.is_static))
+            return method(request, arrays, *rest)
+
+        return record
+
+    for name in ("run", "fill"):
+        monkeypatch.setattr(InferRequest, name, recording(getattr(InferRequest, name)))
+    return seen
+
+
+def tagger(text_bundle, layers, *, max_length=64, limits=()):
+    """A model with an output for each token, whose layers each have another width."""
+    rng = np.random.default_rng(0)
+    ids = opset13.parameter([-1, -1], np.int64, name="input_ids")
+    values = opset13.gather(rng.random((9, 4), np.float32), ids, np.int64(0))
+    for width in range(4, 4 + layers):
+        values = opset13.tanh(opset13.matmul(values, rng.random((width, width + 1), np.float32) - 0.5, False, False))
+    graph = ov.Model([values], [ids])
+    signature = dataclasses.replace(Signature.of(graph), padding=(0,), limits=limits)
+    text = dataclasses.replace(text_bundle.manifest.preprocessing, max_length=max_length)
+    engine = Engine(graph, signature, Settings())
+    return engine, FewLengths(
+        engine, dataclasses.replace(text_bundle.manifest, signature=signature, preprocessing=text), {}
+    )
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "expected"),
+    [
+        (12, {}, [4, 8, 40, 64]),
+        (3, {}, [3, 8, 33, 58]),
+        (12, {"max_length": 60}, [4, 8, 40, 58]),
+        (12, {"limits": (Limit("input_ids", 1, None, 59, "it has so many positions"),)}, [4, 8, 40, 58]),
+    ],
+)
+def test_only_a_model_of_many_widths_is_padded_and_never_past_its_limit(text_bundle, calls, layers, options, expected):
+    engine, few = tagger(text_bundle, layers, **options)
+    feeds = [{"input_ids": np.arange(length)[None] % 9} for length in (3, 8, 33, 58)]
+    feeds.append({"input_ids": np.ones((2, 5), np.int64)})
+    answers = [few(feed) for feed in feeds] + list(few.map(feeds))
+    assert [shape for shape, _ in calls] == [*((1, length) for length in expected), (2, 5)] * 2
+    for feed, outputs in zip(feeds * 2, answers, strict=True):
+        np.testing.assert_allclose(*outputs.values(), *engine(feed).values(), atol=1e-6, strict=True)
+
+
+def test_a_text_runs_at_the_first_of_the_lengths_that_holds_it(text_bundle, calls, tmp_path):
+    expected = [ovdeploy.Predictor(text_bundle).predict(text) for text in TEXTS]
+    predictor = ovdeploy.Predictor(text_bundle, lengths=[12, 8], cache=tmp_path)
+    for own in (predictor, pickle.loads(pickle.dumps(predictor))):
+        calls.clear()
+        answers = [own.predict(text) for text in TEXTS]
+        assert calls == [((1, 8), True), ((1, 12), True), ((1, 12), True), ((1, 22), False)]
+        for got, wanted in zip([*answers, *own.predict_many(TEXTS)], expected * 2, strict=True):
+            assert got.label == wanted.label and got.scores == pytest.approx(wanted.scores, abs=1e-5)
+
+
+def test_lengths_that_cannot_be_used_are_refused(text_bundle, bundle):
+    for model, lengths, reason in [
+        (text_bundle, (16, 65), "cannot take a text of 65 tokens"),
+        (text_bundle, 16, "must list whole numbers"),
+        (text_bundle, (0,), "must list whole numbers"),
+        (bundle, (16,), "is for a text model"),
+    ]:
+        with pytest.raises(InputError, match=reason):
+            ovdeploy.Predictor(model, lengths=lengths)
