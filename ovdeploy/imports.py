@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,6 +35,23 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         raise InputError(
             f'{purpose} needs the {extra} extra: run pip install "{project}[{extra}]" in the ovdeploy checkout.'
         ) from error
+
+
+def refuse_missing_package(error: BaseException, purpose: str) -> None:
+    """Raise InputError with the line that installs a package, if another library's `error` came from its absence.
+
+    `purpose` says what needs the package.
+    """
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, ImportError):
+            # A library that checks for the package itself sets no name, but knows what the package is called.
+            told = re.search(r"(?:pip install|need to install|requires the) ([A-Za-z][\w-]*)", str(cause))
+            missing = told[1].lower() if told else cause.name if isinstance(cause, ModuleNotFoundError) else None
+            if missing:
+                package = missing.partition(".")[0]
+                raise InputError(f"{purpose} needs the package {package}. Run: pip install {package}") from error
+        cause = cause.__cause__ or cause.__context__
 
 
 def import_named(spec: str) -> Any:

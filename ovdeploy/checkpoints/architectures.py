@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +12,10 @@ import torch
 
 from ovdeploy import journal
 from ovdeploy.checkpoints.factory_arguments import storable
+from ovdeploy.checkpoints.fitting import innermost
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.checkpoints.replaced_heads import HEAD_LAYERS, replace_head
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.imports import import_named
 
@@ -30,14 +33,8 @@ def build_architecture(spec: str, arguments: Mapping[str, Any], weights: Weights
         raise InputError(f"--arch '{spec}' must be {ARCH_FORMS}.")
     try:
         with journal.quiet():
-            if library == "torchvision":
-                from ovdeploy.checkpoints import torchvision_models
-
-                return torchvision_models.build(name, arguments, weights)
-            if library == "timm":
-                from ovdeploy.checkpoints import timm_models
-
-                return timm_models.build(name, arguments, weights)
+            if library in ("torchvision", "timm"):
+                return _from_library(library, name, arguments, weights)
             return _from_code(spec, arguments)
     except OvdeployError:
         raise
@@ -45,6 +42,20 @@ def build_architecture(spec: str, arguments: Mapping[str, Any], weights: Weights
         advice = " Pass its arguments with --arch-arg KEY=VALUE." if isinstance(error, TypeError) else ""
         action = "Building" if weights is not None else "Building or downloading"
         raise InputError(f"{action} {spec} failed with {type(error).__name__}: {gist(error)}.{advice}") from error
+
+
+def _from_library(library: str, name: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
+    """Build a model of torchvision or timm, with any head that the weights have in place of its own."""
+    if library == "torchvision":
+        from ovdeploy.checkpoints.torchvision_models import build
+    else:
+        from ovdeploy.checkpoints.timm_models import build
+    own = {key: value for key, value in arguments.items() if key != HEAD_LAYERS}
+    model = build(name, own, weights)
+    layers = replace_head(model.module, innermost(weights) if weights else {}, arguments.get(HEAD_LAYERS))
+    if layers and model.arguments is not None:
+        return dataclasses.replace(model, arguments={**model.arguments, HEAD_LAYERS: layers})
+    return model
 
 
 def _from_code(spec: str, arguments: Mapping[str, Any]) -> TorchModel:

@@ -22,7 +22,7 @@ from ovdeploy.checkpoints.sentence_configs import SentenceConfig
 from ovdeploy.checkpoints.sentence_head import attach
 from ovdeploy.checkpoints.whisper_settings import WHISPER
 from ovdeploy.errors import InputError, OvdeployError, first_few, gist
-from ovdeploy.imports import import_extra
+from ovdeploy.imports import import_extra, refuse_missing_package
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.embedding import Embedding
 from ovdeploy.tasks.reranking import Reranking
@@ -69,7 +69,7 @@ def load(name: str, options: LoadOptions, weights: Weights | None = None) -> Tor
         except OvdeployError:
             raise
         except Exception as error:
-            _require_backbone_library(error, name)
+            _require_libraries(error, name)
             raise InputError(f"transformers cannot load {name}: {gist(error)}.") from error
         _check_weights(module, report, name, is_cut=is_cut)
         return described(transformers, module, name, processors_in=source, sentence=sentence, task=task)
@@ -264,15 +264,16 @@ def build_empty(name: str, arguments: Mapping[str, Any]) -> TorchModel:
             if cross_encoders.ACTIVATION in arguments:
                 cross_encoders.attach_activation(module, arguments[cross_encoders.ACTIVATION])
         except Exception as error:
-            _require_backbone_library(error, name)
+            _require_libraries(error, name)
             raise InputError(f"transformers cannot build {name}: {gist(error)}. Name it with --arch.") from error
     module.config.use_cache = False
     return TorchModel(module, name, arguments=arguments)
 
 
-def _require_backbone_library(error: Exception, name: str) -> None:
+def _require_libraries(error: Exception, name: str) -> None:
     if isinstance(error, ImportError) and "timm" in str(error):
         import_extra("timm", "timm", f"The backbone of {name}")
+    refuse_missing_package(error, name)
 
 
 def _without_implementations(table: dict[str, Any]) -> dict[str, Any]:

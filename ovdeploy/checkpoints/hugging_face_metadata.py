@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import importlib.util
 import inspect
 from typing import Any
 
@@ -11,7 +14,8 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.checkpoints.image_processors import with_image_processor
 from ovdeploy.checkpoints.metadata import ModelMetadata, Unfollowed, imagenet_ids
-from ovdeploy.errors import gist
+from ovdeploy.errors import InputError, gist
+from ovdeploy.imports import refuse_missing_package
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.text import TOKEN_FIELDS, TOKENIZER_FILE, TextPreprocessing
 from ovdeploy.tasks.base import Task
@@ -48,6 +52,7 @@ _IMAGE_ENCODERS = tuple(
     )
 )
 _NO_LIMIT = 1_000_000
+_SENTENCEPIECE_FILES = ("spiece.model", "spm.model", "sentencepiece.bpe.model", "tokenizer.model")
 
 
 def is_projected(module: Any) -> bool:
@@ -85,10 +90,25 @@ def metadata_of(transformers: Any, name: str, module: Any, *, has_text_settings:
             return _with_tokenizer(metadata, tokenizer, module)
         if module.main_input_name == "input_values":
             return _with_audio(metadata, transformers, name, module)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
+        _require_sentencepiece(transformers, name)
+        refuse_missing_package(error, f"The tokenizer or feature extractor of {name}")
         journal.log.info("No preprocessing: %s", gist(error))
         journal.warn("The model comes without a usable tokenizer or feature extractor, so it takes only tensors.")
     return metadata
+
+
+def _require_sentencepiece(transformers: Any, name: str) -> None:
+    """Raise InputError if the model's tokenizer is in SentencePiece's format alone, and that package is missing.
+
+    transformers would go on to another format, and name that one's package.
+    """
+    if importlib.util.find_spec("sentencepiece"):
+        return
+    with contextlib.suppress(OSError):
+        has_file = functools.partial(transformers.utils.has_file, name)
+        if not has_file(TOKENIZER_FILE) and any(map(has_file, _SENTENCEPIECE_FILES)):
+            raise InputError(f"The tokenizer of {name} needs the package sentencepiece. Run: pip install sentencepiece")
 
 
 def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:

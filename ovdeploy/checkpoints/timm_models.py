@@ -13,11 +13,14 @@ from ovdeploy.checkpoints.meta_device import build_on_meta
 from ovdeploy.checkpoints.metadata import ModelMetadata, Unfollowed, imagenet_classes
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.checkpoints.replaced_heads import with_any_saved_head
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.imports import import_extra
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.classification import Classification
+
+_LONGEST_HEAD = 20
 
 
 def _timm() -> Any:
@@ -36,7 +39,7 @@ def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
     if arguments is None:
         return None
     candidate = build_on_meta(functools.partial(_timm().create_model, name, **arguments), weights)
-    return arguments if candidate is not None and fits(candidate, weights) else None
+    return arguments if candidate is not None and fits(with_any_saved_head(candidate, weights), weights) else None
 
 
 def _implied_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
@@ -47,7 +50,9 @@ def _implied_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
 
     def weight_of(layers: Any) -> Any:
         layer = layers[0] if layers and isinstance(layers, tuple | list) else layers
-        return weights.get(f"{layer}.weight")
+        # A head of the user's own is a sequence, whose last layer gives the classes.
+        names = (f"{layer}.weight", *(f"{layer}.{place}.weight" for place in reversed(range(_LONGEST_HEAD))))
+        return next((weights[name] for name in names if name in weights), None)
 
     first, last = weight_of(config.first_conv), weight_of(config.classifier)
     if first is None:

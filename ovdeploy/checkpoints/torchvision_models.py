@@ -18,6 +18,7 @@ from ovdeploy.checkpoints.meta_device import build_on_meta
 from ovdeploy.checkpoints.metadata import ModelMetadata, Unfollowed, imagenet_ids
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.checkpoints.replaced_heads import with_any_saved_head
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.tasks.base import Task
@@ -42,7 +43,7 @@ def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
         return None
     arguments = _implied_arguments(name, weights)
     candidate = build_on_meta(functools.partial(_build, name, arguments), weights)
-    return arguments if candidate is not None and fits(candidate, weights) else None
+    return arguments if candidate is not None and fits(with_any_saved_head(candidate, weights), weights) else None
 
 
 def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:

@@ -79,7 +79,10 @@ def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str,
             encoded = encoder(item)
         else:
             specs = manifest.signature.inputs
-            inputs = {spec.name: _tensor(spec, value) for spec, value in zip(specs, values, strict=True)}
+            inputs = {
+                spec.name: _tensor(spec, value, is_batched=manifest.signature.batched)
+                for spec, value in zip(specs, values, strict=True)
+            }
             has_boxes = Task.of(manifest).label_type is Objects
             encoded = Encoded(inputs, _unchanged_geometry(inputs[specs[0].name]) if has_boxes else None)
         target = None if target is None else target_from(Task.of(manifest), target, encoded.context)
@@ -90,13 +93,50 @@ def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str,
         raise InputError(f"In {name}: {error}") from error
 
 
-def _tensor(spec: TensorSpec, value: Any) -> Array:
-    """Return a copy of one sample's value as the model's input takes it, with a batch axis where that has one."""
+def sample_axis(spec: TensorSpec, shape: Sequence[int], count: int) -> int | None:
+    """Return the axis along which an array of this shape has the values of an input for `count` samples.
+
+    That is the first, unless the array is a batch as the model takes it, whose samples lie along a later one. It is
+    None for a value that all samples share, such as a sampling rate.
+    """
+    if len(shape) != len(spec.shape):
+        return 0
+    own = spec.batch_axis
+    if own is None:
+        # Nothing has shown a batch, so it is a free axis that had one row in the example, and now has `count`.
+        sizes = zip(spec.shape, spec.example_shape or [1] * len(shape), shape, strict=True)
+        own = next((axis for axis, size in enumerate(sizes) if size == (None, 1, count)), None)
+    if own is None:
+        return None if spec.fits(shape) else 0
+    return own if shape[own] == count and _freed(spec, own).fits(shape) else 0
+
+
+def _freed(spec: TensorSpec, axis: int) -> TensorSpec:
+    return dataclasses.replace(spec, shape=(*spec.shape[:axis], None, *spec.shape[axis + 1 :]))
+
+
+def _with_axis_of_one(spec: TensorSpec, array: Array) -> Array:
+    """Return a sample that lacks one of the input's axes with that axis added, where the model shows which it is."""
+    if spec.batch_axis is not None:
+        return np.expand_dims(array, spec.batch_axis)
+    exported = spec.example_shape or [size or 1 for size in spec.shape]
+    options = (np.expand_dims(array, axis) for axis, size in enumerate(exported) if size == 1)
+    fitting = {option.shape: option for option in options if spec.fits(option.shape)}
+    return fitting.popitem()[1] if len(fitting) == 1 else array
+
+
+def _tensor(spec: TensorSpec, value: Any, *, is_batched: bool) -> Array:
+    """Return a copy of one sample's value as the model's input takes it, with a batch axis where that has one.
+
+    Unless the whole model `is_batched`, a value with all of the input's axes is taken as it is.
+    """
     array = to_array(value)
     # NumPy makes float64 unasked, so stored data is often that.
     if array.dtype.kind == "f" and spec.dtype.startswith("float"):
         array = array.astype(spec.dtype)
-    if spec.batch_axis == 0:
+    if array.ndim == len(spec.shape) - 1:
+        array = _with_axis_of_one(spec, array)
+    elif spec.batch_axis == 0 and (is_batched or array.ndim != len(spec.shape)):
         lacks_channel = array.ndim == len(spec.shape) - 2 and spec.shape[1] == 1
         array = array[None, None] if lacks_channel else array[None]
     # A copy, because loaders may write the next batch into the same buffer.

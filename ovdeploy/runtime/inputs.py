@@ -112,7 +112,9 @@ def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
         if missing or unknown:
             raise InputError(f"The model's inputs are {', '.join(names)}: {', '.join(missing + unknown)}.")
         return [inputs[name] for name in names]
-    several = isinstance(inputs, tuple | list) and all(hasattr(item, "shape") for item in inputs)
+    # A plain number may stand for an input of no axes.
+    scalars = int | float if len(names) > 1 else ()
+    several = isinstance(inputs, tuple | list) and all(hasattr(x, "shape") or isinstance(x, scalars) for x in inputs)
     values = inputs if several else [inputs]
     if len(values) != len(names):
         raise InputError(f"The model takes {len(names)} input(s) ({', '.join(names)}), not {len(values)}.")

@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 
@@ -19,12 +19,13 @@ from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.formats.base import Evidence, Reader, Source
-from ovdeploy.data.items import find_keys, make_sample
+from ovdeploy.data.items import find_keys, make_sample, sample_axis
 from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.split_column import places_of_split
 from ovdeploy.data.split_names import check_split, choose_split
 from ovdeploy.errors import InputError, gist
+from ovdeploy.signature import Signature
 from ovdeploy.tasks.samples import Label, Sample
 
 ARRAY_SUFFIXES = (".npz", ".npy")
@@ -54,16 +55,28 @@ class _Rows:
         self.shape, fortran_order, self.dtype = read_header(file)
         if self.dtype.hasobject:
             raise ValueError("it holds pickled Python objects, which are never loaded; save plain arrays")
-        if not self.shape:
-            raise ValueError("it holds a single number, not a row for each sample")
         self._file = file
+        self._order: Literal["C", "F"] = "F" if fortran_order else "C"
         self._start = file.tell()
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        if file.seek(0, 2) < self._start + len(self) * self._row_bytes:
+        if file.seek(0, 2) < self._start + math.prod(self.shape) * self.dtype.itemsize:
             raise ValueError("it is shorter than its header says")
-        self._mapped = np.memmap(file, self.dtype, "r", self._start, self.shape, "F") if fortran_order else None
+        self._mapped = self._map() if fortran_order else None
+
+    def _map(self) -> Any:
+        return np.memmap(self._file, self.dtype, "r", self._start, self.shape or (1,), self._order).reshape(self.shape)
+
+    def along(self, axis: int | None, count: int) -> Any:
+        """Return the rows along `axis`; or for None, the whole array `count` times."""
+        if axis == 0:
+            return self
+        if axis is None:
+            return np.broadcast_to(np.array(self._map()), (count, *self.shape))
+        return np.moveaxis(self._map(), axis, 0)
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise ValueError("it holds a single number, not a row for each sample")
         return int(self.shape[0])
 
     def __getitem__(self, index: int) -> Any:
@@ -78,13 +91,14 @@ def _open_arrays(
 ) -> Indexed:
     """Return a sample for each row of the file's arrays that is in the preferred split."""
     try:
-        columns, targets, groups, marks = _columns(path, encoder, splits, options.get("group_by"))
+        inputs, targets, groups, marks = _columns(path, encoder, splits, options.get("group_by"))
+        columns = _by_sample(inputs, targets, encoder.manifest.signature)
+        lengths = [len(rows) for rows in (*columns, targets if labelled else None, groups, marks) if rows is not None]
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
         if isinstance(error, InputError):
             raise
         raise InputError(f"{path} cannot be read as NumPy arrays: {gist(error)}.") from error
     targets = targets if labelled else None
-    lengths = [len(rows) for rows in (*columns, targets, groups, marks) if rows is not None]
     if len(set(lengths)) > 1 or not lengths[0]:
         raise InputError(f"The arrays in {path} have {lengths} rows; each needs one row for every sample.")
     match = None
@@ -107,6 +121,24 @@ def _open_arrays(
         return dataset
     places = places_of_split("split", [_text(marks[row]) for row in range(len(marks))], splits, path)
     return dataset if places is None else dataset.subset(places)
+
+
+def _by_sample(inputs: Sequence[_Rows], targets: _Rows | None, signature: Signature) -> list[Any]:
+    """Return each input's array with a row for each sample, also where its samples lie on another axis or share it."""
+    first, *others = inputs
+    specs = signature.inputs
+    count = len(first)
+    if specs[0].batch_axis and len(first.shape) == len(specs[0].shape):
+        own_count = first.shape[specs[0].batch_axis]
+        # A row for each sample is the rule. The labels, or the sizes that the model takes, may show otherwise.
+        row_shape = np.insert(first.shape[1:], specs[0].batch_axis, 1).tolist()
+        is_in_rows = count == len(targets) if targets is not None and targets.shape else specs[0].fits(row_shape)
+        if not is_in_rows:
+            first, count = first.along(specs[0].batch_axis, own_count), own_count
+        elif targets is None:
+            journal.assume(f"the {count} rows of '{specs[0].name}' are the samples (labels would tell)")
+    axes = (sample_axis(spec, rows.shape, count) for spec, rows in zip(specs[1:], others, strict=False))
+    return [first, *(rows.along(axis, count) for rows, axis in zip(others, axes, strict=True))]
 
 
 def _text(label: Any) -> str:

@@ -7,12 +7,14 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream
 from ovdeploy.data.formats.base import Evidence, Reader, Source
-from ovdeploy.data.items import ID_NAMES, TARGET_NAMES, as_mapping, find_keys, make_sample, named_fields
+from ovdeploy.data.items import ID_NAMES, TARGET_NAMES, as_mapping, find_keys, make_sample, named_fields, sample_axis
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.split_column import is_split_name, records_of_split
@@ -20,6 +22,7 @@ from ovdeploy.data.split_names import MissingSplitError, check_split
 from ovdeploy.data.table_text import IN_PYTHON
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import is_raw
+from ovdeploy.signature import to_array
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import ClassIndex, Label, Sample
 
@@ -60,6 +63,7 @@ def _open_loader(
         if not _is_batch(values[0], encoder.manifest):
             yield sample_of(values, target, name, group)
             return
+        values = _by_sample(values, encoder.manifest)
         target = named_fields(target) or target
         sized = [*values, *(target.values() if isinstance(target, Mapping) else [target])]
         if len({_length(part) for part in sized if part is not None}) > 1:
@@ -138,6 +142,10 @@ def _is_whole_data(source: Any, manifest: Manifest) -> bool:
     """Tell whether `source` is all the data as one batch: an array, `(inputs, labels)` or named arrays."""
     if named_fields(source) is not None or hasattr(source, "dtype"):
         return not dataclasses.is_dataclass(source) or not (isinstance(source, Iterable) or hasattr(source, "__len__"))
+    count = len(manifest.signature.inputs)
+    if isinstance(source, tuple) and count > 1 and len(source) - count in (0, 1) and hasattr(source[0], "shape"):
+        # One array is no item of a model with several inputs.
+        return True
     if not isinstance(source, tuple) or len(source) < 2 or not all(getattr(x, "shape", None) for x in source[:-1]):
         return False
     inputs = manifest.signature.inputs
@@ -213,7 +221,30 @@ def _is_batch(value: Any, manifest: Manifest) -> bool:
     spec = manifest.signature.inputs[0]
     if manifest.modality.holds_items(value):
         return manifest.modality.is_batch(shape)
+    if spec.batch_axis and len(shape) == len(spec.shape):
+        # Where the batch is fixed, or is one row, the item is a call of the model as it stands.
+        return shape[spec.batch_axis] > 1 and spec.shape[spec.batch_axis] in (None, 1)
     return len(shape) >= len(spec.shape) + (spec.batch_axis != 0)
+
+
+def _by_sample(values: list[Any], manifest: Manifest) -> list[Any]:
+    """Return a batch's value for each input with a row for each sample, also where its samples lie on another axis or
+    share it.
+    """
+    specs = manifest.signature.inputs
+    if manifest.signature.batched or len(values) != len(specs) or not hasattr(values[0], "shape"):
+        return values
+    first, *others = values
+    if specs[0].batch_axis and len(first.shape) == len(specs[0].shape):
+        first = np.moveaxis(to_array(first), specs[0].batch_axis, 0)
+    rows = [first]
+    for spec, value in zip(specs[1:], others, strict=True):
+        axis = 0 if isinstance(value, list | tuple) else sample_axis(spec, np.shape(value), len(first))
+        if axis is None:
+            rows.append([value] * len(first))
+        else:
+            rows.append(np.moveaxis(to_array(value), axis, 0) if axis else value)
+    return rows
 
 
 def _length(value: Any) -> int | None:
