@@ -11,6 +11,7 @@ BUILT_IN_TASKS = {
     "classification": ("classification", "Classification"),
     "detection": ("detection", "Detection"),
     "embedding": ("embedding", "Embedding"),
+    "image-and-text": ("image_and_text", "ImageAndText"),
     "reranking": ("reranking", "Reranking"),
     "token-classification": ("token_classification", "TokenClassification"),
     "question-answering": ("question_answering", "QuestionAnswering"),

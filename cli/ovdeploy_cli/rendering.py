@@ -120,6 +120,10 @@ def render_verdict(
         ("cascade", _cascade(result)),
         ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
         ("in float", None if result.precision == "fp32" else first_few(result.float_layers) or "none"),
+        *(
+            (f"{tower} tower", "stays in float, since the data has nothing to judge it on")
+            for tower in result.float_towers
+        ),
         ("float parts", _IN_BOTH if len(result.inference_precisions) > 1 else None),
         ("checkpoint", getattr(result, "checkpoint", None)),
     ]

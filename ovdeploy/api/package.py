@@ -24,6 +24,7 @@ from ovdeploy.packaging.checking import check
 from ovdeploy.packaging.graphs import PackagedGraph, save_graph
 from ovdeploy.packaging.judging import Accuracy, Terms, judge, verdict_of_bundle
 from ovdeploy.packaging.servers import SERVERS, VERSION_FOLDER
+from ovdeploy.packaging.towers import tower_notes, write_towers
 from ovdeploy.parity import Parity
 from ovdeploy.results import Result
 from ovdeploy.settings.deployment import PackageSettings
@@ -116,6 +117,11 @@ def package(
     if not bundle.manifest.is_cascade:
         bundle.require_one_graph("package")
     server = SERVERS.get(target)
+    if server and bundle.manifest.towers:
+        raise InputError(
+            f"A package for {server.title} holds one graph, and {bundle} has two towers. A standalone package holds "
+            "both, and 'ovdeploy serve' serves both."
+        )
     precision = bundle.manifest.inference_precision
     destination = output_for(bundle, f".{target}") if output is None else Path(output)
     terms = Terms(
@@ -179,7 +185,8 @@ def package(
         else:
             verdict = Verdict() if is_trimmed else _inherited_verdict(bundle, graph)
             accuracy = None
-        notes = tuple(describing.left_to_the_caller(bundle, graph))
+        notes = (*describing.left_to_the_caller(bundle, graph), *tower_notes(bundle))
+        write_towers(folder, bundle)
         describing.write_side_files(folder, bundle)
         describing.write_readme(folder, f"{name}, for {server.title if server else 'OpenVINO'}", start, graph, notes)
         facts = {

@@ -23,6 +23,7 @@ from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import sensitivity_table, write_csv
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.loading import with_towers
 from ovdeploy.settings.analysis import SensitivitySettings
 from ovdeploy.settings.runtime import RuntimeSettings
 from ovdeploy.tasks.base import Task
@@ -83,6 +84,7 @@ def sensitivity(
         chosen = _metric(metric, bundle, scored, lower_is_better=lower_is_better)
         settings = Settings(device, "throughput", bundle.manifest.inference_precision)
         reference = Engine(graph, bundle.signature, settings)
+        with_towers(reference, bundle, settings)
         scorer = Scorer(reference, scored, chosen, Task.of(bundle.manifest), settings)
         scorer.float_scores.warn_of_problems()
         if sweep.by == "int8":

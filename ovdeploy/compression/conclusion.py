@@ -44,6 +44,8 @@ def conclude(
     times = functools.cache(lambda: profile_bundle(best.bundle, session.feed_for(best.bundle), settings))
     not_faster = explain_if_slow(speed, best, request.verb, settings.device, times) if best.passed else None
     costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
+    # Where the run was on one tower alone, the other ships beside it as it is.
+    beside = session.whole.size_bytes - session.source.size_bytes if session.whole else 0
     fields = {
         **vars(best.verdict if best.is_compressed else dataclasses.replace(best.verdict, met=False)),
         **vars(speed),
@@ -52,9 +54,10 @@ def conclude(
         "inference_precisions": manifest.inference_precisions,
         "method": best.title,
         "float_layers": best.float_layers,
+        "float_towers": _float_towers(session, best.bundle),
         "layers": tuple(best.layers),
-        "size_bytes": best.bundle.size_bytes,
-        "float_size_bytes": session.source.size_bytes,
+        "size_bytes": best.bundle.size_bytes + beside,
+        "float_size_bytes": session.source.size_bytes + beside,
         "device": settings.device,
         "budget": request.budget,
         "calibration_samples": len(evaluator.calibration) if evaluator else 0,
@@ -77,6 +80,14 @@ def conclude(
     return kind(**fields | more)
 
 
+def _float_towers(session: CompressionSession, bundle: Bundle) -> tuple[str, ...]:
+    """Return the kinds of item, such as "text", whose towers were left as they were exported, for want of data."""
+    if session.whole:
+        return (session.whole.manifest.modality.kind,)
+    is_compressed = bundle.manifest.precision != "fp32"
+    return tuple(tower.name for tower in bundle.manifest.towers if is_compressed and not tower.precision)
+
+
 def _cascade_speed(session: CompressionSession, bundle: Bundle) -> CascadeSpeed | None:
     feeds = (session.resized_for(feed, bundle) for feed in session.timed_feeds)
     return cascade_speed(bundle, feeds, session.settings.device)
@@ -85,4 +96,5 @@ def _cascade_speed(session: CompressionSession, bundle: Bundle) -> CascadeSpeed 
 def _changes(session: CompressionSession, best: EvaluatedModel) -> Changes | None:
     """Return how the model's answers differ from the float model's, using class names in place of class numbers."""
     manifest = with_task_of(session.evaluator.task, session.source.manifest)
-    return changes_of(best.scores, dataclasses.replace(manifest, labels=session.labels))
+    labels = session.labels or session.evaluator.task.manifest.labels
+    return changes_of(best.scores, dataclasses.replace(manifest, labels=labels))

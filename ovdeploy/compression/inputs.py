@@ -19,6 +19,7 @@ from ovdeploy.compression.request import Request
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
 from ovdeploy.data.sources import is_data_path, table_modality
 from ovdeploy.data.splits import open_splits
+from ovdeploy.data.tower_choice import tower_for
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.evaluator import Evaluator
@@ -43,6 +44,7 @@ class SessionInputs(contextlib.ExitStack):
         request: What the verb was asked.
         settings: How models are compiled for scoring.
         source: The float bundle. `open_source` or `open_trainable` sets it.
+        whole: The float bundle of which `source` is one tower, where the data is for that tower alone; or None.
         evaluator: Holds the samples, and scores models on them. `open_data` sets it.
         fits_transforms: Whether `open_data` keeps all of the calibration data, for transforms to be fitted to.
             Such transforms can move a model's vectors, so its verdict then covers an index of the old ones.
@@ -56,6 +58,7 @@ class SessionInputs(contextlib.ExitStack):
         self.request = request
         self.settings = Settings(resolve_device(request.device), "throughput")
         self.fits_transforms = False
+        self.whole: Bundle | None = None
         self._data: Any = None
 
     def open_source(self) -> None:
@@ -96,6 +99,9 @@ class SessionInputs(contextlib.ExitStack):
     def open_data(self, data: Any, calibration_data: Any, *, calibrates: bool = True) -> None:
         """Read the data, divide it into calibration, search and held-out samples, and set `evaluator`."""
         self._name_columns(data)
+        if (tower := tower_for(self.source, data, self.request.options)) is not self.source:
+            self.whole = self.source
+            self.source = tower
         if not self.request.options.get("task"):
             self.source = self.source.without_task_from_class_names()
         source = self.source
@@ -125,6 +131,15 @@ class SessionInputs(contextlib.ExitStack):
             keeps_index=self.fits_transforms,
         )
         self._require_same_task()
+        if self.source.manifest.towers and not self.evaluator.judged_towers:
+            journal.note("The data has no captions, so the text tower stays in float")
+        elif self.whole:
+            journal.note("The data has no images, so the image tower stays in float")
+
+    @property
+    def towers_to_compress(self) -> list[str]:
+        """The names of the further towers that the data can judge; or all of them, if nothing is judged."""
+        return self.evaluator.judged_towers if self.has_data else [tower.name for tower in self.source.manifest.towers]
 
     def _require_same_task(self) -> None:
         """Raise InputError if the data's labels are for another task than the one that the model's manifest records."""
@@ -143,7 +158,8 @@ class SessionInputs(contextlib.ExitStack):
         """The model that the budget counts from. It is the source, unless that was pruned or trained before."""
         if self.request.original is None:
             return original_of(self.source)
-        return open_original(self.request, self.source, self)
+        original = open_original(self.request, self.source, self)
+        return original.part(self.source.tower) if self.source.tower else original
 
     def mark_of_original(self) -> str:
         """Return the identifier of the original model, which the result stores so that later runs can find that model.
@@ -153,7 +169,8 @@ class SessionInputs(contextlib.ExitStack):
         """
         if self.request.original is None and (mark := original_mark(self.source)):
             return mark
-        return remember_original(self._original)
+        # A tower alone is no bundle that could be found again.
+        return remember_original(Bundle(self._original.path) if self._original.tower else self._original)
 
     @property
     def data_path(self) -> Path | None:

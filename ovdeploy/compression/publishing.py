@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.manifest import ONNX_FILE, library_versions
-from ovdeploy.bundle.publishing import publish_bundle
+from ovdeploy.bundle.publishing import publish_bundle, write_with_tower
 from ovdeploy.compression.advice import explain_miss, explain_nothing_quantized
 from ovdeploy.compression.results import QuantizeResult, TrainedResult
 from ovdeploy.compression.select import EvaluatedModel, Outcome
@@ -51,7 +51,10 @@ def _transforms_of(best: EvaluatedModel) -> list[dict[str, Any]]:
 
 def _write(session: CompressionSession, best: EvaluatedModel, result: R) -> R:
     """Write the model to its destination, and return the result with its bundle and its checkpoint."""
-    source = session.source
+    source = session.whole or session.source
+    made = best.bundle
+    if session.whole and session.source.tower:
+        made = write_with_tower(session.stage.new_folder(), session.whole, session.source.tower, made)
     request = session.request
     destination = session.destination
     if request.has_default_output:
@@ -76,15 +79,15 @@ def _write(session: CompressionSession, best: EvaluatedModel, result: R) -> R:
         result = dataclasses.replace(result, checkpoint=checkpoint)  # type: ignore[call-arg]
     libraries = library_versions(["openvino", "nncf" if result.backend == "openvino" else result.backend])
     manifest = dataclasses.replace(
-        best.bundle.manifest,
-        **session.task_fields,
-        labels=session.labels,
+        made.manifest,
+        # An image and text model takes any classes, so it learns nothing of its task from the data.
+        **({} if made.manifest.towers else {**session.task_fields, "labels": session.labels}),
         source=origin,
         original=session.mark_of_original(),
         versions={**source.manifest.versions, **libraries},
         steps=(*source.manifest.steps, step),
     )
-    bundle = publish_bundle(session.stage, best.bundle.path, manifest, record)
+    bundle = publish_bundle(session.stage, made.path, manifest, record)
     if best.save_weights:
         weights.replace(checkpoint)
         record.save(origin["sha256"], checkpoint)

@@ -92,6 +92,7 @@ class QuantizeResult(Speed, Verdict, Result):
         faster_unconfirmed: A faster candidate that more samples might confirm, if there was one.
         machine: The hardware that it was measured on.
         cascade: If the model is a cascade, where its inputs leave and its worst case.
+        float_towers: The towers of an image and text model that had no data and so stay in float, such as "text".
         verb: The name of the function that gave the result, such as "prune". The JSON leaves it out.
         untried: After `quantize`, what `optimize` would try on this model too. The JSON leaves it out.
     """
@@ -121,6 +122,7 @@ class QuantizeResult(Speed, Verdict, Result):
     faster_unconfirmed: str | None = dataclasses.field(repr=False)
     machine: Mapping[str, str] = dataclasses.field(repr=False)
     cascade: CascadeSpeed | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    float_towers: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, repr=False)
     verb: str = dataclasses.field(repr=False, metadata=NOT_JSON)
     untried: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, repr=False, metadata=NOT_JSON)
 

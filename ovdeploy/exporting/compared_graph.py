@@ -120,6 +120,8 @@ def compared_graph(
     """Open a bundle, IR or ONNX file for a comparison. With `session`, an ONNX file runs under ONNX Runtime."""
     bundle = Bundle(path)
     bundle.require_one_graph("compare")
+    if bundle.manifest.towers:
+        journal.note(f"Only the image tower of {bundle} is compared. With --drop and --data, both are judged together")
     file = bundle.model_files()[0]
     # A file inside a bundle still has that bundle's module names.
     modules: Mapping[str, str] = Bundle(file.parent).manifest.modules if is_bundle(file.parent) else {}

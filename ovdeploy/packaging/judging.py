@@ -27,7 +27,7 @@ from ovdeploy.packaging.branches import as_one_graph
 from ovdeploy.results import with_tuples
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.loading import exact_engine, would_saturate
+from ovdeploy.runtime.loading import exact_engine, with_towers, would_saturate
 from ovdeploy.runtime.verdict_notice import judged_step
 from ovdeploy.tasks.base import TASKS
 from ovdeploy.tasks.metrics import Metric
@@ -121,6 +121,7 @@ def judge(bundle: Bundle, samples: Samples, terms: Terms) -> tuple[Verdict, Accu
     graph = as_one_graph(bundle)
     settings = Settings("CPU", "throughput", bundle.manifest.inference_precision)
     engine = exact_engine(graph, bundle.signature, settings) or Engine(graph, bundle.signature, settings)
+    with_towers(engine, bundle, settings)
     verdict, _ = evaluator.test(engine, "the package", is_unsearched=not is_searched)
     if samples.of_package is None:
         return verdict, None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.own_exits import are_all_exits, as_cascade, exit_stages
 from ovdeploy.runtime.read_ahead import submitted
 from ovdeploy.runtime.several_graphs import ModelEngine, joined_engines
+from ovdeploy.runtime.towers import LazyTower
 from ovdeploy.runtime.tuned import TuningFile
 from ovdeploy.runtime.unread_outputs import without_costly_outputs
 from ovdeploy.signature import Signature
@@ -86,7 +88,8 @@ class Loader:
                 return dataclasses.replace(self, stage=stages[name], kept_outputs=None).engine(settings)
             return dataclasses.replace(self, bundle=self.bundle.part(name)).engine(settings)
 
-        return joined_engines(as_cascade(manifest, stages) if stages else manifest, engine_for)
+        engine = joined_engines(as_cascade(manifest, stages) if stages else manifest, engine_for)
+        return with_towers(engine, self.bundle, settings)
 
     def engine(self, settings: Settings) -> Engine:
         """Compile a bundle of one graph, or take it from the cache, and return its engine."""
@@ -295,7 +298,29 @@ class LoadedModel:
             layers.extend(layer_precisions(graph, shown.compiled, manifest.modules, prefix))
             return exact_engine(graph, part.signature, settings) or engine
 
-        return cls(bundle, joined_engines(manifest, engine_for), layers)
+        engine = joined_engines(manifest, engine_for)
+        # Their layers count with the model's. A tower in float waits until it is used.
+        compressed = {tower.name: engine_for(tower.name) for tower in manifest.towers if tower.precision}
+        return cls(bundle, with_towers(engine, bundle, settings, compressed), layers)
+
+
+def with_towers(
+    engine: ModelEngine, bundle: Bundle, settings: Settings, compiled: Mapping[str, Engine] | None = None
+) -> ModelEngine:
+    """Give a bundle's engine the bundle's further towers, and return it.
+
+    Each is compiled at its first use, unless it is among those that are `compiled` already.
+    """
+
+    def lazy(name: str) -> LazyTower:
+        part = bundle.part(name)
+        ready = (compiled or {}).get(name)
+        identity = part.fingerprint, part.manifest.inference_precision, settings.device
+        return LazyTower(lambda: ready or LoadedModel.load(part, settings).engine, identity)
+
+    if isinstance(engine, Engine):
+        engine.towers = {tower.name: lazy(tower.name) for tower in bundle.manifest.towers}
+    return engine
 
 
 def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> Engine | None:

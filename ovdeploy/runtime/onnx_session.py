@@ -123,6 +123,8 @@ def onnx_file(bundle: Bundle) -> Path | None:
 
 def checked_onnx_file(bundle: Bundle) -> Path:
     """Return the path of a model's ONNX form. Refuse one that is missing, damaged or lacks the preprocessing."""
+    if bundle.manifest.towers:
+        raise InputError(f"An ONNX file holds one graph, and {bundle} has two towers. Run it under OpenVINO.")
     file = onnx_file(bundle)
     if file is None:
         raise InputError(

@@ -23,10 +23,10 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, OvdeployError, choose
 from ovdeploy.modalities.abilities import Spoken
 from ovdeploy.modalities.base import Encoded
-from ovdeploy.modalities.text import warn_of_truncation
+from ovdeploy.modalities.text import TextPreprocessing, warn_of_truncation
 from ovdeploy.runtime import compile_cache, lifecycle
 from ovdeploy.runtime.arithmetic import judged_precision
-from ovdeploy.runtime.devices import Settings, or_cpu, precision_named, require_count
+from ovdeploy.runtime.devices import Settings, device_choices, or_cpu, precision_named, require_count
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.predictor_engines import PredictorEngines
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, read_ahead
@@ -35,6 +35,7 @@ from ovdeploy.runtime.several_graphs import CascadeEngine, ModelEngine, engines_
 from ovdeploy.runtime.verdict_notice import warn_if_judged_elsewhere
 from ovdeploy.settings.runtime import MODES
 from ovdeploy.signature import Array, Signature, Tensors
+from ovdeploy.tasks.abilities import MatchesTexts
 from ovdeploy.tasks.answers import embedder_of, ranker_of
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.outputs import first_output
@@ -45,6 +46,8 @@ if TYPE_CHECKING:
 
 # Fewer pixels are resized sooner than they are copied for another thread.
 _FRAME_BYTES = 200_000
+# The text vectors of so many lists of candidates are kept, since an application asks with the same ones again.
+_KEPT_CANDIDATE_LISTS = 32
 Made = TypeVar("Made")
 
 
@@ -59,6 +62,8 @@ class _Arguments:
     batch: int | None
     cache: Path | bool
     lengths: tuple[int, ...] = ()
+    # The further tower of the model at `path` that is run, or None for the model itself.
+    tower: str | None = None
 
     def load(self, bundle: Bundle) -> tuple[PredictorEngines, Encoder]:
         """Compile the bundle, and return its engines with the encoder that prepares its items."""
@@ -66,7 +71,8 @@ class _Arguments:
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
             settings = dataclasses.replace(self.settings, inference_precision=precision)
-            engines = PredictorEngines(loader, settings, self.lengths)
+            # Of an image and text model, only the text tower has tokens.
+            engines = PredictorEngines(loader, settings, () if bundle.manifest.towers else self.lengths)
             engine = engines.answering
             _refuse_state(bundle, engine)
             warn_if_saturating(bundle, engine.device)
@@ -74,7 +80,8 @@ class _Arguments:
             return engines, Encoder.of(bundle)
         except InputError:
             # A new version may have been published between reading the manifest and reading the weights.
-            newer = Bundle(self.path) if bundle.is_folder else bundle
+            # A tower must not be loaded from it, since it may not fit the tower that is in use.
+            newer = Bundle(self.path) if bundle.is_folder and not (self.tower or bundle.manifest.towers) else bundle
             if newer.manifest != bundle.manifest:
                 return self.load(newer)
             raise
@@ -107,6 +114,8 @@ class Predictor:
     # The one that gives every output, once it has been asked for. The quickest calls look no further.
     _engine: ModelEngine | None
     _encoder: Encoder
+    # The bundle as it was first read. Each tower is compiled from this one, so that all are of one version.
+    _bundle: Bundle
 
     def __init__(
         self,
@@ -138,8 +147,17 @@ class Predictor:
         precision = None if inference_precision is None else precision_named(inference_precision)
         folder = Path(cache).absolute() if isinstance(cache, str | os.PathLike) else bool(cache)
         path = Path(model).absolute()
-        self.__setstate__(_Arguments(path, settings, precision, batch=batch, cache=folder, lengths=tuple(lengths)))
-        self._load(model)
+        tower = model.tower if isinstance(model, Bundle) else None
+        self.__setstate__(
+            _Arguments(path, settings, precision, batch=batch, cache=folder, lengths=tuple(lengths), tower=tower)
+        )
+        self._bundle = Bundle(model)
+        if self._bundle.manifest.towers:
+            self._read(self._bundle)
+            # Each tower waits for its first use, but a missing device is reported now.
+            device_choices(settings.device)
+        else:
+            self._loaded()
 
     @property
     def signature(self) -> Signature:
@@ -235,6 +253,7 @@ class Predictor:
         nms_threshold: float | None = None,
         language: str | None = None,
         timestamps: bool = False,
+        candidates: Sequence[str] | None = None,
     ) -> Prediction:
         """Prepare one item, run the model on it, and return the answer, such as its labels and scores.
 
@@ -248,6 +267,7 @@ class Predictor:
             nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
             language: The code of the language that a Whisper model hears, such as "en". By default it is detected.
             timestamps: Whether a Whisper model cuts even a clip of up to 30 seconds into segments.
+            candidates: The texts that an image and text model chooses among, which become the `labels`.
         """
         _check_top_k(top_k)
         engine = self._loaded().for_items
@@ -258,7 +278,7 @@ class Predictor:
                 f"A text is past the model's limit ({self._manifest.modality}), so it was cut. Each "
                 "prediction's `truncated` counts the tokens that were cut."
             )
-        decode = self._decoder(top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
+        decode = self._decoder(candidates, top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
         if encoded.more:
             return next(map_by_length(engine, [encoded], decode))
         return decode(encoded, engine(encoded.inputs))
@@ -273,6 +293,7 @@ class Predictor:
         nms_threshold: float | None = None,
         language: str | None = None,
         timestamps: bool = False,
+        candidates: Sequence[str] | None = None,
     ) -> Prediction:
         """Return the answer for one item, working in another thread so that the event loop goes on.
 
@@ -284,6 +305,7 @@ class Predictor:
             nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
             language: The code of the language that a Whisper model hears, such as "en". By default it is detected.
             timestamps: Whether a Whisper model cuts even a clip of up to 30 seconds into segments.
+            candidates: The texts that an image and text model chooses among, which become the `labels`.
         """
         import asyncio
 
@@ -296,6 +318,7 @@ class Predictor:
             nms_threshold=nms_threshold,
             language=language,
             timestamps=timestamps,
+            candidates=candidates,
         )
 
     def predict_many(
@@ -308,6 +331,7 @@ class Predictor:
         nms_threshold: float | None = None,
         language: str | None = None,
         timestamps: bool = False,
+        candidates: Sequence[str] | None = None,
     ) -> Iterator[Prediction]:
         """Yield the answer for each item, in order. Files are decoded while the model runs, and texts run by length.
 
@@ -319,9 +343,10 @@ class Predictor:
             nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
             language: The code of the language that a Whisper model hears, such as "en". By default it is detected.
             timestamps: Whether a Whisper model cuts even a clip of up to 30 seconds into segments.
+            candidates: The texts that an image and text model chooses among, which become the `labels`.
         """
         _check_top_k(top_k)
-        decode = self._decoder(top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
+        decode = self._decoder(candidates, top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
         options = self._of_speech(language, timestamps)
         return self._each("predict_many", items, lambda item: self._encoder(item, bgr=bgr, **options), decode)
 
@@ -339,13 +364,16 @@ class Predictor:
         warn_of_truncation([encoded.truncated])
         return self._manifest.modality.collate([encoded.inputs, *encoded.more]) if encoded.more else encoded.inputs
 
-    def embed(self, items: Iterable[Any], *, prompt: str | None = None) -> Array:
+    def embed(self, items: Iterable[Any], *, prompt: str | None = None, modality: str | None = None) -> Array:
         """Return the vector of each item, as a float32 array of shape [N, D].
 
         Args:
             items: The texts or images.
             prompt: The name of one of the model's prompts, such as "query".
+            modality: What the items are, for a model with two towers: "image", which is the default, or "text".
         """
+        if (tower := self._tower_for(modality)) is not self:
+            return tower.embed(items, prompt=prompt)
         task = embedder_of(self._task)
         size = task.embedding_size() or 0
         if prompt is not None:
@@ -377,6 +405,8 @@ class Predictor:
         """Free the compiled model. Calls that are under way finish first."""
         self._closed = True
         self._engines = self._engine = None
+        for tower in list(self._towers.values()):
+            tower.close()
 
     def __enter__(self) -> Self:
         return self
@@ -398,12 +428,14 @@ class Predictor:
         self._arguments = arguments
         self._closed = False
         self._loading = threading.Lock()
+        self._towers: dict[str, Predictor] = {}
+        self._candidates: Callable[[tuple[str, ...]], Array] | None = None
         self._engines = self._engine = None
 
     @property
     def _manifest(self) -> Manifest:
         if not hasattr(self, "_encoder"):
-            self._loaded()
+            self._read(Bundle(self._arguments.path).for_modality(self._arguments.tower))
         manifest: Manifest = self._encoder.manifest
         return manifest
 
@@ -421,9 +453,44 @@ class Predictor:
             )
         return {"language": language, "timestamps": timestamps}
 
-    def _decoder(self, **options: Any) -> Callable[[Encoded, Tensors], Prediction]:
+    def _tower_for(self, modality: str | None) -> Predictor:
+        """Return the Predictor that takes this kind of item: that of a further tower, or else this one."""
+        if modality in (None, self._manifest.preprocessing and self._manifest.modality.kind):
+            return self
+        if self._closed:
+            raise OvdeployError("This Predictor is closed; make a new one.")
+        part = self._bundle.for_modality(modality)
+        if part.tower is None or part.tower == self._arguments.tower:
+            return self
+        if part.tower not in self._towers:
+            tower = Predictor.__new__(Predictor)
+            # Texts run in batches of any size.
+            tower.__setstate__(dataclasses.replace(self._arguments, tower=part.tower, batch=None))
+            tower._read(part)
+            # Threads that race here all take the first, and only that one gets compiled.
+            self._towers.setdefault(part.tower, tower)
+        return self._towers[part.tower]
+
+    def _matcher(self, candidates: Sequence[str], top_k: int) -> Callable[[Encoded, Tensors], Prediction]:
+        """Return the function that scores an image's outputs against the candidates, whose vectors are kept."""
+        task = self._task
+        if not isinstance(task, MatchesTexts):
+            raise InputError(f"Only an image and text model takes candidates, and this model's task is '{task.name}'.")
+        texts = () if isinstance(candidates, str) or not isinstance(candidates, Iterable) else tuple(candidates)
+        if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+            raise InputError('The candidates must be a list of texts, none of them empty, such as ["a cat", "a dog"].')
+        if self._candidates is None:
+            self._candidates = functools.lru_cache(_KEPT_CANDIDATE_LISTS)(self._tower_for(TextPreprocessing.kind).embed)
+        vectors = self._candidates(texts)
+        return lambda _, outputs: task.match(outputs, texts, vectors, top_k)
+
+    def _decoder(self, candidates: Sequence[str] | None, **options: Any) -> Callable[[Encoded, Tensors], Prediction]:
         """Return the function that turns an encoded item and the model's outputs into a Prediction."""
         task = self._task
+        if candidates is None and self._manifest.matching:
+            candidates = self._manifest.labels
+        if candidates is not None:
+            return self._matcher(candidates, options["top_k"])
 
         def decode(encoded: Encoded, outputs: Tensors) -> Prediction:
             prediction = task.decode(outputs, encoded.context, **options)
@@ -467,8 +534,15 @@ class Predictor:
 
         return (finish(waiting.popleft(), outputs) for outputs in engine.map_samples(inputs()))
 
-    def _load(self, model: StrPath) -> PredictorEngines:
-        engines, self._encoder = self._arguments.load(Bundle(model))
+    def _read(self, bundle: Bundle) -> None:
+        """Take the bundle's manifest and preprocessing, and compile nothing yet."""
+        self._bundle = bundle
+        self._encoder = Encoder.of(bundle)
+
+    def _load(self) -> PredictorEngines:
+        if not hasattr(self, "_bundle"):
+            self._bundle = Bundle(self._arguments.path).for_modality(self._arguments.tower)
+        engines, self._encoder = self._arguments.load(self._bundle)
         self._engines = engines
         return engines
 
@@ -487,14 +561,14 @@ class Predictor:
         return self._loaded().answering
 
     def _loaded(self) -> PredictorEngines:
-        """Return the engines, loading the model first if this Predictor was unpickled."""
+        """Return the engines, compiling the model first if that was put off, as after unpickling."""
         if engines := self._engines:
             return engines
         lifecycle.require_safe()
         with self._loading:
             if self._closed:
                 raise OvdeployError("This Predictor is closed; make a new one.")
-            return self._engines or self._load(self._arguments.path)
+            return self._engines or self._load()
 
 
 def _refuse_state(bundle: Bundle, engine: ModelEngine) -> None:

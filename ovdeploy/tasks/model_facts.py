@@ -27,7 +27,8 @@ class Matching:
 
     def logits(self, cosines: Array) -> Array:
         """Return the logit of each of these cosines."""
-        return cosines.astype("float64") * self.scale + (self.bias or 0.0)
+        logits: Array = cosines.astype("float64") * self.scale + (self.bias or 0.0)
+        return logits
 
 
 class ModelFacts(Protocol):

@@ -353,6 +353,10 @@ class Session(Protocol):
     def feed(self) -> Tensors:
         """The inputs of one typical call of the float model."""
 
+    @property
+    def towers_to_compress(self) -> list[str]:
+        """The names of the further towers that a precision without calibration is applied to."""
+
     def costed_feeds(self, manifest: Manifest) -> list[tuple[Tensors, float]]:
         """Return the inputs that the cost of a model made from the source is estimated on, each with its weight."""
 

@@ -57,6 +57,7 @@ def render_export(bundle: ovdeploy.Bundle) -> Rendered:
         ("architecture", data["architecture"]),
         *tensor_rows(manifest.signature),
         ("preprocessing", manifest.preprocessing),
+        *((f"{tower.name} tower", f"{tower.signature.inputs[0]}; {tower.preprocessing}") for tower in manifest.towers),
         ("decoder", manifest.decoder),
         ("parity", parity_line(step)),
         ("size", f"{file_size(bundle.size_bytes)}, {manifest.precision.upper()}"),

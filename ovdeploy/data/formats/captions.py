@@ -124,7 +124,7 @@ def _from_table(source: Source) -> Captioned | None:
         return None
     journal.note(f"Reading {path}: images in '{header[images]}', captions in '{header[column]}'")
     files = locate_all([cells[images] for _, cells in rows], path, source.manifest.modality)
-    captions = defaultdict(list)
+    captions = defaultdict[Path, list[str]](list)
     groups = {}
     for file, (_, cells) in zip(files, rows, strict=True):
         captions[file] += _texts_in(_as_list(cells[column]))
