@@ -107,6 +107,7 @@ class CompressionSession(SessionInputs):
             folder,
             like,
             precision=precision.name,
+            towers=like.manifest.with_compressed_towers(graphs, precision.name),
             inference_precision=precision.arithmetic,
             full_range_weights=any(map(has_full_range_weights, graphs.values())),
         )

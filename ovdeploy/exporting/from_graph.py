@@ -68,6 +68,8 @@ def export_graph(path: Path, job: Job) -> Exported:
         raise InputError(f"--format onnx is for torch models, and {path} is a graph already.")
     source = read_source(path, job)
     source.require_one_graph("export")
+    if source.manifest.towers:
+        raise InputError(f"{source} is exported already, with two towers. For other options, export its torch model.")
     graph = open_graph(source, folder)
     model, reference = graph.model, graph.run
     metadata = with_family(_metadata(source), options)
