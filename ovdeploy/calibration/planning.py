@@ -13,6 +13,7 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.openvino_internals import fuse_operators
+from ovdeploy.calibration.free_pools import layers_after_free_pools
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError, choose, nearest
 from ovdeploy.graph.attention import has_attention
@@ -83,10 +84,11 @@ def config_for(operators: set[str], target: str | None) -> QuantizationConfig:
 def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> QuantizationConfig:
     """Choose the settings of plain INT8 from the graph and the devices, report them, and return them."""
     operators = operator_kinds(model.get_ops()) | ({ATTENTION} if has_attention(model) else set())
+    after_pools = layers_after_free_pools(model)
     config = dataclasses.replace(
         config_for(operators, target),
         pointwise=wants_convolutions(model, device, target),
-        ignored=ignored,
+        ignored=ignored | after_pools,
     )
     choices = [
         f"{'asymmetric' if config.asymmetric else 'symmetric'} activations",
@@ -96,6 +98,8 @@ def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target
         choices.insert(0, "transformer mode, for its attention")
     if config.pointwise:
         choices.append("linear layers as 1×1 convolutions, for speed")
+    if after_pools:
+        choices.append(f"{len(after_pools)} layer(s) in float, whose pooled inputs grow as the image gets smaller")
     journal.note(f"Calibrating with {'; '.join(choices)}")
     if not config.half_range and saturates(device):
         journal.assume(

@@ -80,8 +80,8 @@ def _fixed_onnx_nodes(draw: Draw, drawn: str) -> list[onnx.NodeProto]:
     nodes: list[onnx.NodeProto] = []
 
     def add(operator: str, *inputs: str, **attributes: object) -> str:
-        nodes.append(helper.make_node(operator, inputs, [f"{drawn}/{len(nodes)}"], **attributes))  # type: ignore[arg-type]
-        return nodes[-1].output[0]
+        nodes.append(helper.make_node(operator, inputs, [f"{drawn}/{len(nodes)}"], **attributes))
+        return str(nodes[-1].output[0])
 
     def constant(value: Array) -> str:
         return add("Constant", value=numpy_helper.from_array(value))

@@ -32,9 +32,9 @@ from small_models import Model
 class Fitted:
     """A model that is calibrated on the first half of its inputs, and measured on the second."""
 
-    def __init__(self, module, inputs, **settings):
+    def __init__(self, module, inputs, shape=None, **settings):
         inputs = np.asarray(inputs, np.float32)
-        self.bundle, half = ovdeploy.export(module.eval(), inputs[:1]), len(inputs) // 2
+        self.bundle, half = ovdeploy.export(module.eval(), inputs[:1], input_shape=shape), len(inputs) // 2
         self.model, self.unseen = normalised(self.bundle.read_model()), inputs[half:]
         self.config = dataclasses.replace(initial_config(self.model, frozenset(), "CPU", None), **settings)
         data = open_data(list(inputs[:half]), Encoder.of(self.bundle), {})
@@ -174,6 +174,17 @@ def test_a_gate_after_an_int8_convolution_keeps_its_values_with_a_free_batch():
     fitted = Fitted(module, torch.randn(64, 8, 4, 4) + 3 * torch.randn(64, 8, 1, 1))
     graph = fitted.graph().build()
     assert fitted.error(graph) < 0.003 and not fitted.in_float(graph)
+
+
+def test_a_mean_over_a_free_size_is_not_clipped_on_small_images():
+    layers = nn.Conv2d(3, 8, 1, bias=False), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
+    images = torch.randn(32, 3, 16, 16)
+    fitted = Fitted(nn.Sequential(*layers), images, "?,3,?,?")
+    # One pixel's features are several times their mean over 256.
+    fitted.unseen = np.float32(images[16:, :, :1, :1])
+    fitted.wanted = fitted.run(fitted.model)
+    assert fitted.error(fitted.graph().build()) < 0.01
+    assert not Fitted(nn.Sequential(*layers), images).config.ignored
 
 
 @pytest.mark.parametrize("kernel", [None, 3])
