@@ -22,6 +22,7 @@ from ovdeploy.data.sources import table_modality
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.layout_guesses import check_guessed_target
 from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.modalities.abilities import Spoken
 from ovdeploy.modalities.base import Modality, read_stream
 from ovdeploy.modalities.image import load_image
 from ovdeploy.reports.destinations import check_destination, write_result_file
@@ -37,6 +38,7 @@ from ovdeploy.tasks.abilities import MakesImages
 from ovdeploy.tasks.answers import gives_pixels
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.pictures import as_image
+from ovdeploy.tasks.subtitles import SUBTITLES
 
 _DEFAULT_FOLDER = "predictions"
 
@@ -68,8 +70,8 @@ def predict(
         fallback: Use the CPU if the device is missing or fails.
         inference_precision: The float arithmetic: "f32", "f16", "bf16" or "auto". By default, the one that the bundle
             was judged at.
-        output: A .json or .csv file for the predictions, a .npy file for their `values`, or a folder for a model's
-            masks or output images.
+        output: A .json or .csv file for the predictions, a .npy file for their `values`, a .srt or .vtt file for one
+            recording's subtitles, or a folder for a model's masks or output images.
         draw: A folder for the images with the predictions drawn on them.
         keep_masks: Whether the result holds masks and output images; of many, most stay in a temporary file. If not,
             output images go to ./predictions, unless a folder is named.
@@ -83,13 +85,15 @@ def predict(
     # These apply to any bundle as it is.
     score_threshold = options.pop("score_threshold", None)
     nms_threshold = options.pop("nms_threshold", None)
+    language = options.pop("language", None)
     threshold = threshold if score_threshold is None else score_threshold
     if threshold is not None and threshold > 1:
         raise InputError(f"--threshold is {threshold:g}, and scores run from 0 to 1. For 50%, give 0.5.")
     is_folder = output is not None and (Path(output).is_dir() or not Path(output).suffix)
     file = None if is_folder else output
     is_array = file is not None and Path(file).suffix.lower() == ".npy"
-    check_destination("--output", file, (".json", ".csv", ".npy"))
+    as_subtitles = None if file is None else SUBTITLES.get(Path(file).suffix.lower()[1:])
+    check_destination("--output", file, (".json", ".csv", ".npy", *(f".{name}" for name in SUBTITLES)))
     if file is not None and any(
         _is_same_file(item, file) for item in (inputs if isinstance(inputs, list | tuple) else [inputs])
     ):
@@ -126,6 +130,8 @@ def predict(
             kept = readable(items, encoder)
             items = [items[index] for index in kept]
             names = [names[index] for index in kept]
+        if as_subtitles:
+            _require_one_recording(items, modality)
         images = image_paths(items, images_in, "--output") if images_in else []
         drawings = image_paths(items, drawn_in, "--draw") if drawn_in else []
         save_image = scope.enter_context(saving_in(images_in)) if images_in else None
@@ -140,7 +146,14 @@ def predict(
             journal.note(f"Running on {used}")
         tracked = journal.track(items, "Predicting")
         if prompt is None:
-            stream = predictor.predict_many(tracked, top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
+            stream = predictor.predict_many(
+                tracked,
+                top_k=top_k,
+                threshold=threshold,
+                nms_threshold=nms_threshold,
+                language=language,
+                timestamps=bool(as_subtitles),
+            )
         else:
             stream = (Prediction((), (), (), values=vector) for vector in predictor.embed(tracked, prompt=prompt))
         for index, prediction in enumerate(_with_advice(stream, items)):
@@ -168,9 +181,22 @@ def predict(
         content = io.BytesIO()
         np.save(content, np.array([one.values for one in result.predictions], np.float32))
         write_output(file, content.getvalue())
+    elif file is not None and as_subtitles:
+        write_output(file, as_subtitles(result.predictions[0].segments or ()).encode())
     elif file is not None:
         write_result_file(file, result)
     return result
+
+
+def _require_one_recording(items: Sequence[Any], modality: Modality) -> None:
+    """Raise InputError unless subtitles can be written for these items."""
+    if not isinstance(modality, Spoken):
+        raise InputError("Subtitles need the times that a Whisper model gives. Write a .json or .csv file instead.")
+    if len(items) != 1:
+        raise InputError(
+            f"A file of subtitles is for one recording, and there are {len(items):,}. Run predict for each, or write a "
+            ".json file."
+        )
 
 
 def _is_same_file(item: Any, file: StrPath) -> bool:

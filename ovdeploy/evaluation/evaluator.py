@@ -201,6 +201,7 @@ class Evaluator:
         is_same_graph = bundle.fingerprint is not None and bundle.fingerprint == original.fingerprint
         is_same_input = manifest.modality == original.manifest.modality
         is_same_input &= manifest.signature.other_shapes == original.signature.other_shapes
+        is_same_input &= manifest.transcription == original.manifest.transcription
         return is_same_graph and is_same_input and manifest.inference_precision == "f32"
 
     def is_clearly_lost(self, model: Model, title: str) -> bool:

@@ -29,7 +29,7 @@ class WindowText:
         log_probability: The mean log-probability of the tokens, with the one that ends the text.
         silence: The probability that nobody speaks.
         language: The index of the language that it was written in.
-        language_probability: How sure the model was of that language, or 1 if it was told.
+        language_odds: How many times as likely that language was as the next, or infinity if the model was told.
     """
 
     tokens: list[int]
@@ -38,7 +38,7 @@ class WindowText:
     log_probability: float
     silence: float
     language: int
-    language_probability: float
+    language_odds: float
 
 
 def write_window(
@@ -50,7 +50,7 @@ def write_window(
     """
     scores = step(rules.start, 0)
     silence = _probability(scores, rules.no_timestamps - 1)
-    language, language_probability = _language(scores, rules, language)
+    language, language_odds = _language(scores, rules, language)
     prompt = [rules.language_tokens[language]] if rules.language_tokens else []
     prompt += [] if rules.task is None else [rules.task]
     prompt += [] if with_times else [rules.no_timestamps]
@@ -82,17 +82,17 @@ def write_window(
         log_probability=float(np.log(probabilities).mean()),
         silence=silence,
         language=language,
-        language_probability=language_probability,
+        language_odds=language_odds,
     )
 
 
 def _language(scores: Array, rules: TranscriptionRules, asked: int) -> tuple[int, float]:
-    """Return the index of the language to write in and its probability, given the scores that follow the start."""
-    if asked != DETECT or not rules.language_tokens:
-        return max(asked, 0), 1.0
+    """Return the index of the language to write in and its odds, given the scores that follow the start."""
+    if asked != DETECT or len(rules.language_tokens) < 2:
+        return max(asked, 0), math.inf
     own = scores[list(rules.language_tokens)]
-    best = int(own.argmax())
-    return best, _probability(own, best)
+    second, best = np.sort(own)[-2:].tolist()
+    return int(own.argmax()), math.exp(min(best - second, 100))
 
 
 def _keep_times_in_order(scores: Array, tokens: Sequence[int], rules: TranscriptionRules) -> None:

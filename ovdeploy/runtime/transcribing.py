@@ -47,8 +47,8 @@ _ROOM = 1.5
 _WINDOW_STEPS = 15
 # A short window's text is doubted if so many tokens in a row come twice...
 _REPEATED_TOKENS = 3
-# ...or if the language that was detected is less likely than this.
-_LEAST_LANGUAGE_PROBABILITY = 0.5
+# ...or if the language that was detected is not so many times as likely as the next.
+_LEAST_LANGUAGE_ODDS = 1.5
 # Calibration hears so many clips alone, and then the clips joined into a recording of at most so many windows.
 _CALIBRATION_CLIPS = 16
 _CALIBRATION_WINDOWS = 8
@@ -139,7 +139,7 @@ class Transcribing:
         is_sure = (
             text.has_ended
             and text.log_probability >= rules.least_log_probability
-            and text.language_probability >= _LEAST_LANGUAGE_PROBABILITY
+            and text.language_odds >= _LEAST_LANGUAGE_ODDS
             # Times were not asked for, and would begin another window.
             and all(token < rules.end for token in text.tokens)
         )

@@ -12,6 +12,8 @@ import numpy as np
 
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.tasks.abilities import FindsItsOutputs
+from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.prediction import Prediction, Segment
 from ovdeploy.tasks.speech_to_text import SpeechToText
 from ovdeploy.tasks.spoken_text import normalised
@@ -25,7 +27,11 @@ from ovdeploy.tasks.transcription_rules import (
 )
 
 
-class Transcription(SpeechToText):
+# A segment that ends in so many tokens which only repeat earlier ones is a loop, of a phrase up to half as long.
+_LOOP_TOKENS = 100
+
+
+class Transcription(SpeechToText, FindsItsOutputs):
     """Writes down what is said in a recording, with its language and the times of its segments."""
 
     name = "transcription"
@@ -43,12 +49,16 @@ class Transcription(SpeechToText):
         return self.manifest.transcription
 
     def transcript(self, outputs: Tensors, context: Any) -> str:
-        return self.written(outputs[TOKENS])
+        segments = np.split(outputs[TOKENS], outputs[SEGMENT_ENDS][:-1])
+        return self._written(np.concatenate([_without_loop(tokens) for tokens in segments]))
+
+    def unscored_metric(self, metric: Metric) -> None:
+        """Return None. The other outputs follow from the tokens, and cannot be compared where those differ."""
 
     def as_compared(self, text: str) -> str:
         return normalised(text)
 
-    def written(self, tokens: Array) -> str:
+    def _written(self, tokens: Array) -> str:
         """Return the text of some tokens, without the special ones and the spaces around it."""
         pieces = _pieces_of(self.rules.vocabulary)
         spelled = "".join(pieces[token] for token in tokens.tolist() if token < len(pieces))
@@ -59,7 +69,7 @@ class Transcription(SpeechToText):
         segments = []
         bounds = itertools.pairwise([0, *outputs[SEGMENT_ENDS].tolist()])
         for (first, stop), (start, end) in zip(bounds, outputs[SEGMENT_TIMES].tolist(), strict=True):
-            if text := self.written(tokens[first:stop]):
+            if text := self._written(_without_loop(tokens[first:stop])):
                 of_text = outputs[PROBABILITIES][first:stop][tokens[first:stop] < self.rules.end]
                 segments.append(Segment(round(start, 2), round(end, 2), text, float(np.exp(np.log(of_text).mean()))))
         language = int(outputs[HEARD_LANGUAGE][0])
@@ -67,7 +77,7 @@ class Transcription(SpeechToText):
             (),
             (),
             (),
-            text=self.written(tokens),
+            text=self.transcript(outputs, context),
             segments=tuple(segments),
             language=self.rules.languages[language] if language >= 0 else None,
         )
@@ -88,6 +98,16 @@ class Transcription(SpeechToText):
             squares += min(float(before @ before + after @ after) - 2 * shared, 2.0 * max(len(before), 1))
             count += len(before)
         return max(squares, 0.0) / max(count, 1)
+
+
+def _without_loop(tokens: Array) -> Array:
+    """Return a segment's tokens with a phrase only once, if the model went on repeating it until it ran out of room."""
+    if len(tokens) > _LOOP_TOKENS:
+        for period in range(1, _LOOP_TOKENS // 2):
+            repeated = int(np.cumprod((tokens[period:] == tokens[:-period])[::-1]).sum())
+            if repeated >= _LOOP_TOKENS:
+                return tokens[:-repeated]
+    return tokens
 
 
 @functools.lru_cache(maxsize=4)

@@ -39,8 +39,8 @@ def may_try(reductions: str, context: Context) -> bool:
 
 
 def gap_in_the_data(context: Context) -> str | None:
-    """Say which of the model's classes or scripts the scored samples lack; None if they lack too few to matter."""
-    return _missing_classes(context) or _missing_scripts(context)
+    """Say which of the model's classes, scripts or languages the scored samples lack; None if too few matter."""
+    return _missing_classes(context) or _missing_scripts(context) or _missing_languages(context)
 
 
 def classes_within_reach(counts: Array) -> float:
@@ -81,6 +81,14 @@ def _missing_scripts(context: Context) -> str | None:
     if missing.total() <= _MOST_MISSING_TOKENS * in_vocabulary.total():
         return None
     return f"the model reads several scripts, and the data has no {first_few([n for n, _ in missing.most_common()], 3)}"
+
+
+def _missing_languages(context: Context) -> str | None:
+    # No user's recordings cover the hundred languages of a multilingual Whisper, so they are not even looked at.
+    rules = context.session.source.manifest.transcription
+    if rules is None or len(rules.languages) == 1:
+        return None
+    return f"the model hears {len(rules.languages)} languages, and the data is not known to have them all"
 
 
 def _scripts_of(pieces: Iterable[str]) -> Counter[str]:

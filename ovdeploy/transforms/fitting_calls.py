@@ -13,8 +13,8 @@ from ovdeploy.graph.units import UnitLayer
 from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.transforms.base import Context
-from ovdeploy.transforms.fitting_data import FittingData, size_of
-from ovdeploy.transforms.model import Model
+from ovdeploy.transforms.fitting_data import size_of
+from ovdeploy.transforms.pruned_graph import PrunedGraph
 from ovdeploy.transforms.varied_texts import has_texts, varied_texts
 
 # The fit reads as many tokens as the float model runs in so many multiply-adds...
@@ -52,14 +52,14 @@ def tokens_in_time(layers: Sequence[UnitLayer], context: Context) -> int:
 
 
 def fitting_calls(
-    model: Model, layers: Sequence[UnitLayer], context: Context, most_tokens: int
+    part: PrunedGraph, layers: Sequence[UnitLayer], context: Context, most_tokens: int
 ) -> tuple[list[Sample], dict[str, int]]:
     """Return the calls to fit to, which are all up to so many tokens, and how many each argument gave.
 
     Texts are followed by varied copies: as many again where there is room, and a few in any case.
     """
-    feed = context.session.feed
-    multiply_adds = multiply_adds_by_node(model.graph, [array.shape for array in feed.values()])
+    feed = part.typical_feed()
+    multiply_adds = multiply_adds_by_node(part.graph, [array.shape for array in feed.values()])
     in_layers = sum(
         multiply_adds[one.product.get_friendly_name()] for layer in layers for one in (*layer.up, layer.down)
     )
@@ -69,7 +69,7 @@ def fitting_calls(
         return tokens_per_value * size_of(call.inputs)
 
     is_varied = has_texts(context.session.source)
-    calls, sources = first_calls(context, most_tokens * (1 - _LEAST_VARIED if is_varied else 1), tokens_in)
+    calls, sources = first_calls(part, most_tokens * (1 - _LEAST_VARIED if is_varied else 1), tokens_in)
     tokens = sum(map(tokens_in, calls))
     journal.note(f"Fitting heads and neurons to {len(calls):,} unlabelled inputs, about {tokens:,.0f} tokens")
     if is_varied:
@@ -82,14 +82,14 @@ def fitting_calls(
 
 
 def first_calls(
-    context: Context, most: float, amount_of: Callable[[Sample], float]
+    part: PrunedGraph, most: float, amount_of: Callable[[Sample], float]
 ) -> tuple[list[Sample], dict[str, int]]:
     """Return the first unlabelled calls, until their amounts add up to `most`, and how many each argument gave."""
     calls = []
     amount = 0.0
     held_bytes = 0
     sources = Counter[str]()
-    for source, call in context.once(FittingData).calls_with_sources():
+    for source, call in part.calls_with_sources():
         sources[source] += 1
         calls.append(call)
         amount += amount_of(call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ovdeploy import journal
@@ -83,8 +84,16 @@ class Yardstick:
         return self._time_of(model) / self._source_time
 
     def kernel_costs(self, model: Model) -> GraphCost:
-        """Return the estimated time of each kernel of a float model of one graph, once it is in INT8."""
-        return cost_in_int8(simplified(model.graph), self._session.feed, self._session.settings.device)
+        """Return the estimated time of each kernel of a float model, once it is in INT8, with its graph's prefix."""
+        manifest = model.manifest
+        graphs = {name: simplified(graph) for name, graph in model.graphs.items()}
+        kernels = defaultdict[str, float](float)
+        for name, call in self._calls(model, self._session.feed):
+            stepped = manifest.signatures[name].stepped
+            cost = cost_in_int8(graphs[name], call, self._session.settings.device, stepped=stepped)
+            for kernel, time in cost.kernels.items():
+                kernels[manifest.node_prefix(name) + kernel] += time
+        return GraphCost(dict(kernels))
 
     @functools.cached_property
     def samples(self) -> Indexed:

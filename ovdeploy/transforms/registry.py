@@ -16,6 +16,7 @@ from ovdeploy.transforms.dropped_blocks import DroppedBlocks
 from ovdeploy.transforms.float_training import FloatTraining
 from ovdeploy.transforms.int8 import Int8
 from ovdeploy.transforms.quantized_training import QuantizedTraining
+from ovdeploy.transforms.short_window import ShortWindow
 from ovdeploy.transforms.smaller_input import SmallerInput
 from ovdeploy.transforms.token_merging import TokenMerging
 from ovdeploy.transforms.trimmed_padding import TrimmedPadding
@@ -31,6 +32,7 @@ _CUTTING_WORK: list[type[Transform]] = [
     TokenMerging,
     DroppedBlocks,
     UnitPruning,
+    ShortWindow,
 ]
 # These prepare for the first list's transforms, give the precision or follow it, so they are chosen after those.
 _FINISHING: list[type[Transform]] = [FloatTraining, Balancing, Int8, QuantizedTraining, KeepFloat, Cascade]

@@ -18,13 +18,14 @@ from ovdeploy.pruning.recovery import CALLS_PER_STEP, distilled
 from ovdeploy.pruning.refitting import without_units
 from ovdeploy.pruning.unit_plan import LayerCost, UnitPlan, unit_plans
 from ovdeploy.runtime.devices import Settings, core
-from ovdeploy.runtime.several_graphs import engine_of
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.tasks.divergence import Divergence
 from ovdeploy.transforms.base import Context
 from ovdeploy.transforms.fitting_calls import first_calls, fitting_calls, usual_tokens
 from ovdeploy.transforms.fitting_data import in_batches
 from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.model import Model, Removal
+from ovdeploy.transforms.pruned_graph import PrunedGraph
 
 # So many calls show the variance of the outputs.
 _EXAMPLES = 16
@@ -36,7 +37,8 @@ class UnitPruner:
     """One float graph with its heads and neurons ranked, from which any share of the work can then be removed."""
 
     def __init__(self, model: Model, context: Context, most_tokens: int) -> None:
-        self._graph = model.graph
+        part = self._part = PrunedGraph(model, context)
+        self._graph = part.graph
         layers = free_layers(model, context)
         if not layers:
             raise InputError("--ignore names all of its heads and neurons")
@@ -44,11 +46,11 @@ class UnitPruner:
         self._makers = [one.product.get_friendly_name() for layer in layers for one in layer.up]
         self._counts = [layer.count for layer in layers]
         self._kinds = [layer.kind for layer in layers]
-        calls, self._fitted_to = fitting_calls(model, layers, context, most_tokens or usual_tokens(layers))
-        self._batches = in_batches(calls, model.manifest.signature)
+        calls, self._fitted_to = fitting_calls(part, layers, context, most_tokens or usual_tokens(layers))
+        self._batches = in_batches(calls, part.manifest.signature)
         session = context.session
-        engine = engine_of(model.graphs, model.manifest, session.settings)
-        self._divergence = Divergence(session.evaluator.task, outputs_in_order(engine, calls[:_EXAMPLES]))
+        engine = Engine(part.graph, part.manifest.signature, session.settings)
+        self._divergence = Divergence(part.task, outputs_in_order(engine, calls[:_EXAMPLES]))
         del engine
         release_memory()
         # The targets take about a gigabyte, and each trial that trains first has its own.
@@ -96,14 +98,14 @@ class UnitPruner:
             self._last = plan, graph.clone()
         return self._last[1].clone()
 
-    def recovered(self, graph: ov.Model, steps: int, model: Model, context: Context) -> tuple[ov.Model, dict[str, int]]:
+    def recovered(self, graph: ov.Model, steps: int, context: Context) -> tuple[ov.Model, dict[str, int]]:
         """Return a pruned graph after distillation, and how many calls each argument has given to it and to the fit."""
         most_calls = max(steps * CALLS_PER_STEP, sum(self._fitted_to.values())) + _CHECKED_CALLS
-        calls, sources = first_calls(context, most_calls, lambda call: 1)
+        calls, sources = first_calls(self._part, most_calls, lambda call: 1)
         # The last calls judge the result, since the fit has read the first ones and looks too good on them.
         first_checked = len(calls) - min(_CHECKED_CALLS, math.ceil(len(calls) / 10))
         batches, checked = (
-            in_batches(part, model.manifest.signature) for part in (calls[:first_checked], calls[first_checked:])
+            in_batches(some, self._part.manifest.signature) for some in (calls[:first_checked], calls[first_checked:])
         )
         trained = {*self._makers, *self._survey.fitted_names}
         graph = distilled(
@@ -143,10 +145,12 @@ def _compile(graph: ov.Model) -> ov.CompiledModel:
 
 def free_layers(model: Model, context: Context) -> list[UnitLayer]:
     """Return the model's layers of heads and neurons, without those that the user ignores."""
-    ignored = context.scope.float_nodes(model.graph, model.manifest, calibrates=False)
+    part = PrunedGraph(model, context)
+    scope = context.scope.by_graph(model.graphs, model.manifest)[part.name]
+    ignored = scope.float_nodes(part.graph, part.manifest, calibrates=False)
     return [
         layer
-        for layer in find_unit_layers(model.graph)
+        for layer in find_unit_layers(part.graph)
         if ignored.isdisjoint(one.product.get_friendly_name() for one in (*layer.up, layer.down))
     ]
 
@@ -154,10 +158,11 @@ def free_layers(model: Model, context: Context) -> list[UnitLayer]:
 def layer_costs(model: Model, layers: Sequence[UnitLayer], context: Context) -> list[LayerCost]:
     """Return each layer's share of the time that the model is estimated to take in INT8."""
     whole = context.once(Yardstick).kernel_costs(model)
+    prefix = model.manifest.node_prefix(PrunedGraph(model, context).name)
     costs = []
     for layer in layers:
         nodes = [*(one.product for one in (*layer.up, layer.down)), *layer.nodes]
-        own = [whole.kernels[name] for node in nodes if (name := node.get_friendly_name()) in whole.kernels]
+        own = [whole.kernels[name] for node in nodes if (name := prefix + node.get_friendly_name()) in whole.kernels]
         # A kernel with next to no work still costs about as much as the graph's cheapest.
         fixed = len(own) * min(whole.kernels.values())
         costs.append(LayerCost(fixed=fixed / whole.total, shrinking=(math.fsum(own) - fixed) / whole.total))

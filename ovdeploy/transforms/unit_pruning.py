@@ -15,6 +15,7 @@ from ovdeploy.transforms.checks import share_below_one
 from ovdeploy.transforms.coverage import may_try
 from ovdeploy.transforms.fitting_calls import tokens_in_time
 from ovdeploy.transforms.model import Model
+from ovdeploy.transforms.pruned_graph import PrunedGraph, pruned_graph
 from ovdeploy.transforms.unit_pruner import UnitPruners, free_layers, layer_costs
 
 # Each level leaves this share of the time that the one before it left.
@@ -46,10 +47,11 @@ class UnitPruning(Rewrite):
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return None if the model is one graph with heads or neurons that can be removed, or else why not."""
-        if len(model.graphs) > 1:
+        """Return None if the model's one graph, or its encoder, has heads or neurons to remove, or else why not."""
+        name = pruned_graph(model)
+        if name is None:
             return "it has several graphs"
-        return None if find_unit_layers(model.graph) else "it has no attention heads or MLPs that can be removed"
+        return None if find_unit_layers(model.graphs[name]) else "it has no attention heads or MLPs that can be removed"
 
     @classmethod
     def measured_levels(cls, model: Model, context: Context, measure: Callable[[Transform], Level]) -> Iterator[Level]:
@@ -83,6 +85,8 @@ class UnitPruning(Rewrite):
         graph = pruner.pruned(self.pruned_work, context)
         removed = pruner.removal(self.pruned_work)
         if self.recovery_steps:
-            graph, fitted_to = pruner.recovered(graph, self.recovery_steps, model, context)
+            graph, fitted_to = pruner.recovered(graph, self.recovery_steps, context)
             removed = dataclasses.replace(removed, fitted_to=fitted_to)
-        return dataclasses.replace(model, graphs=dict.fromkeys(model.graphs, graph), removed=removed)
+        return dataclasses.replace(
+            model, graphs={**model.graphs, PrunedGraph(model, context).name: graph}, removed=removed
+        )

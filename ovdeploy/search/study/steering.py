@@ -11,6 +11,7 @@ from ovdeploy.search.study.fixed import PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.forecast import Forecast, Observation
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.transforms.registry import recipe_for
+from ovdeploy.transforms.self_checking import checks_itself
 
 # Where the measured drop alone decides, a search aims at this share of the budget.
 _AIM = 0.8
@@ -66,6 +67,10 @@ class Steering:
         """
         if self.forecast is None or not _observation(trial).is_usable:
             return trial
+        if checks_itself(recipe_for(trial.parameters)):
+            # On a few samples its drop is mostly noise, so the held-out ones decide, as they do for plain INT8.
+            is_near = trial.estimate - trial.standard_error <= self._allowed and not trial.error
+            return dataclasses.replace(trial, accepted=is_near, borderline=False)
         # However the forecast went, a model must not be clearly over the budget on its own scores.
         is_plausible = trial.estimate - 2 * trial.standard_error <= self._allowed and not trial.error
         return dataclasses.replace(
