@@ -5,8 +5,8 @@ python benchmarks/whisper.py SPEECH_FOLDER --faster-whisper ENV --genai ENV
 Each peer has a virtual environment of its own, which also converts its model:
   pip install faster-whisper transformers torch
   pip install openvino-genai optimum-intel
-The clips are those that `optimize` held out from its search. The recording is all the clips in a row. The libraries take
-turns on each input, with the same threads. The folder keeps the models, so a second run only measures.
+The clips are those that `optimize` held out from its search. The recording is all the clips in a row. The libraries
+take turns on each input, with the same threads. The folder keeps the models, so a second run only measures.
 """
 
 from __future__ import annotations
@@ -149,7 +149,7 @@ def main() -> None:
         # The first call prepares kernels.
         answers(workers, cases["clips"][0][0], file)
         print(
-            "| Input | Library | Seconds | CPU seconds | Speed against faster-whisper | WER |\n|---|---|--:|--:|--:|--:|"
+            "| Input | Library | Seconds | CPU seconds | Speed | WER |\n|---|---|--:|--:|--:|--:|"
         )
         for kind, own in cases.items():
             rows = results[kind] = measured(workers, own, file)

@@ -153,6 +153,13 @@ class Signature:
         inputs = tuple(replace(spec, other_shapes=()) for spec in self.inputs)
         return replace(self, inputs=inputs)
 
+    def unbatched(self) -> Signature:
+        """Return this signature with no batch axis on any tensor, so that calls are never stacked or split."""
+        inputs, outputs = (
+            tuple(replace(spec, batch_axis=None) for spec in side) for side in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
+
     def with_outputs(self, names: Collection[str]) -> Signature:
         """Return this signature with only the named outputs, in their present order."""
         return replace(self, outputs=tuple(spec for spec in self.outputs if spec.name in names))

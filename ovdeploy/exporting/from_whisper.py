@@ -29,7 +29,8 @@ from ovdeploy.parity import OutputParity, Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.spectrogram import Spectrogram
-from ovdeploy.runtime.transcribing import DECODER, ENCODED, ENCODER, FEATURES, LOGITS, POSITIONS, READ_TOKENS
+from ovdeploy.runtime.token_decoders import LOGITS, POSITIONS, READ_TOKENS
+from ovdeploy.runtime.transcribing import DECODER, ENCODED, ENCODER, FEATURES
 from ovdeploy.settings.export import ConversionSettings
 from ovdeploy.signature import Array, Signature, TensorSpec
 from ovdeploy.tasks.base import Task
@@ -69,13 +70,14 @@ def export_whisper(model: TorchModel, job: Job) -> Exported:
     rules = rules_of(module, processor)
     with journal.progress("Building the encoder and the decoder"):
         graphs, modules = whisper_graphs(module)
-    stepped = {ENCODER: (), DECODER: (READ_TOKENS, POSITIONS)}
+    signatures = {name: Signature.of(graph).unbatched() for name, graph in graphs.items()}
+    signatures[DECODER] = dataclasses.replace(signatures[DECODER], stepped=(READ_TOKENS, POSITIONS))
     manifest = Manifest(
         _signature(rules),
         task=Transcription.name,
         task_known=True,
         preprocessing=preprocessing_of(module, rules, job.options.get("language")),
-        graphs=tuple(GraphSpec(name, _unbatched(Signature.of(graph), stepped[name])) for name, graph in graphs.items()),
+        graphs=tuple(GraphSpec(name, signature) for name, signature in signatures.items()),
         flow=TRANSCRIBING,
         transcription=rules,
     )
@@ -132,14 +134,6 @@ def _signature(rules: TranscriptionRules) -> Signature:
         TensorSpec(HEARD_LANGUAGE, (1,), "int32"),
     )
     return Signature(inputs, outputs)
-
-
-def _unbatched(signature: Signature, stepped: tuple[str, ...]) -> Signature:
-    inputs, outputs = (
-        tuple(dataclasses.replace(spec, batch_axis=None) for spec in specs)
-        for specs in (signature.inputs, signature.outputs)
-    )
-    return Signature(inputs, outputs, stepped=stepped)
 
 
 @dataclasses.dataclass(frozen=True)

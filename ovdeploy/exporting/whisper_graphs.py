@@ -13,7 +13,8 @@ import openvino as ov
 from openvino import opset13 as ops
 
 from ovdeploy.graph.names import renumber_new_nodes
-from ovdeploy.runtime.transcribing import DECODER, ENCODED, ENCODER, FEATURES, LOGITS, POSITIONS, READ_TOKENS
+from ovdeploy.runtime.token_decoders import LOGITS, POSITIONS, READ_TOKENS
+from ovdeploy.runtime.transcribing import DECODER, ENCODED, ENCODER, FEATURES
 from ovdeploy.signature import Array
 from ovdeploy.symbolic import Symbol, symbol
 

@@ -21,6 +21,8 @@ from ovdeploy.symbolic import Symbol
 
 # Attention takes [batch, heads, tokens, channels].
 _TOKEN_AXIS = 2
+# Begins the name of a state that has an entry for each token so far.
+_GROWING = "growing "
 
 
 def step_of(inputs: Tensors, stepped: Collection[str], step: int) -> Tensors:
@@ -57,6 +59,13 @@ def with_state(model: ov.Model, stepped: Collection[str]) -> ov.Model:
     return model
 
 
+def shorten_state(request: ov.InferRequest, count: int) -> None:
+    """Make a request of a graph that `with_state` gave forget its last `count` tokens."""
+    for variable in request.query_state():
+        if variable.name.startswith(_GROWING):
+            variable.state = ov.Tensor(variable.state.data[:, :, :-count].copy())
+
+
 def _attention(query: ov.Output, keys: ov.Output, values: ov.Output, name: str) -> ov.Output:
     """Return one token's attention to all the keys. It needs no mask, since the token is the last.
 
@@ -71,7 +80,7 @@ def _attention(query: ov.Output, keys: ov.Output, values: ov.Output, name: str) 
 def _growing(new: ov.Output, name: str, model: ov.Model) -> ov.Output:
     """Add a state to `model` that collects `new` from every step, and return what it holds with this step's."""
     batch, heads, _, channels = new.get_shape()
-    variable = _variable(name, ov.PartialShape([batch, heads, -1, channels]), model)
+    variable = _variable(_GROWING + name, ov.PartialShape([batch, heads, -1, channels]), model)
     earlier = ops.read_value(ops.constant(np.zeros((batch, heads, 0, channels), np.float32)), variable)
     joined = ops.concat([earlier, new], _TOKEN_AXIS)
     model.add_sinks([ops.assign(joined, variable)])

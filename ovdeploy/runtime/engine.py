@@ -24,6 +24,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.infer_requests import InferRequest, Pool
 from ovdeploy.runtime.inputs import InputChecker, in_batches, joined, split
 from ovdeploy.runtime.read_ahead import ThreadQuota, submitted
+from ovdeploy.runtime.steps import RequestSteps, Steps
 from ovdeploy.runtime.towers import LazyTower
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 
@@ -124,23 +125,10 @@ class Engine:
         return outputs
 
     @contextlib.contextmanager
-    def sequence(self, constant: Tensors) -> Iterator[Callable[[Tensors], Tensors]]:
-        """Begin a sequence on a causal graph, and yield the function that runs its next step and returns the outputs.
-
-        That takes one token of each of the signature's `stepped` inputs, unchecked. `constant` has the other inputs.
-        """
-        stepped = self.signature.stepped
-        unsent = [constant[spec.name] for spec in self.signature.inputs[len(stepped) :]]
+    def sequence(self, constant: Tensors) -> Iterator[Steps]:
+        """Begin a sequence on a causal graph, and yield what runs its steps. `constant` has the inputs that stay."""
         request = self._pool.take()
-        request.reset_state()
-
-        def step(inputs: Tensors) -> Tensors:
-            outputs = request.run([*(inputs[name] for name in stepped), *unsent])
-            # The request keeps an input that it is not given again.
-            unsent.clear()
-            return self._named(outputs)
-
-        yield step
+        yield RequestSteps(request, self.signature, constant)
         request.idle.append(request)
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ovdeploy.bundle.manifest import CASCADE, IN_ORDER, LEAVES, TRANSCRIBING, Manifest
 from ovdeploy.errors import InputError
+from ovdeploy.runtime.steps import Steps
 from ovdeploy.runtime.transcribing import Transcribing
 from ovdeploy.signature import Array, Signature, Tensors
 
@@ -28,8 +29,8 @@ class RunnableGraph(Protocol):
     def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
         """Yield the graph's outputs for each set of inputs, in order. It may read ahead in `stream`."""
 
-    def sequence(self, constant: Tensors) -> AbstractContextManager[Callable[[Tensors], Tensors]]:
-        """Begin a sequence on a causal graph, and give the function that runs its next step."""
+    def sequence(self, constant: Tensors) -> AbstractContextManager[Steps]:
+        """Begin a sequence on a causal graph, and give what runs its steps."""
 
 
 class Flow(Protocol):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ovdeploy.modalities.recording import DETECT
+from ovdeploy.runtime.token_decoders import Decoder
 from ovdeploy.signature import Array
 from ovdeploy.tasks.transcription_rules import TranscriptionRules
 
-# Gives the decoder a token and its position, and returns the scores of the next, as an array that may be changed.
-Step = Callable[[int, int], Array]
 # Given the tokens so far, it says whether to give the text up.
 GivesUp = Callable[[Sequence[int]], bool]
 
@@ -42,39 +41,32 @@ class WindowText:
 
 
 def write_window(
-    step: Step, rules: TranscriptionRules, language: int, *, with_times: bool, gives_up: GivesUp | None = None
+    decoder: Decoder, rules: TranscriptionRules, language: int, *, with_times: bool, gives_up: GivesUp | None = None
 ) -> WindowText:
     """Run the decoder on one window until it ends its text, runs out of room, or `gives_up` says so.
 
     `language` is an index into the rules' languages, or `DETECT`. `with_times` asks for a time around each segment.
     """
-    scores = step(rules.start, 0)
+    decoder.read(rules.start)
+    (scores,) = decoder.scores()
     silence = _probability(scores, rules.no_timestamps - 1)
     language, language_odds = _language(scores, rules, language)
     prompt = [rules.language_tokens[language]] if rules.language_tokens else []
     prompt += [] if rules.task is None else [rules.task]
     prompt += [] if with_times else [rules.no_timestamps]
-    for position, token in enumerate(prompt, 1):
-        scores = step(token, position)
+    for token in prompt:
+        decoder.read(token)
 
-    suppressed = np.array(rules.suppressed, np.intp)
     room = min(rules.most_tokens, rules.positions - len(prompt) - 1)
     tokens: list[int] = []
     probabilities: list[float] = []
-    while True:
-        scores[suppressed] = -np.inf
-        if not tokens:
-            scores[list(rules.suppressed_at_start)] = -np.inf
-        if with_times:
-            _keep_times_in_order(scores, tokens, rules)
-        token = int(scores.argmax())
-        probabilities.append(_probability(scores, token))
+    for token, probability in _likeliest_tokens(decoder, rules, room, with_times=with_times):
+        probabilities.append(probability)
         if token == rules.end:
             break
         tokens.append(token)
         if len(tokens) >= room or (gives_up and gives_up(tokens)):
             break
-        scores = step(token, len(prompt) + len(tokens))
     return WindowText(
         tokens,
         probabilities[: len(tokens)],
@@ -84,6 +76,42 @@ def write_window(
         language=language,
         language_odds=language_odds,
     )
+
+
+def _likeliest_tokens(
+    decoder: Decoder, rules: TranscriptionRules, room: int, *, with_times: bool
+) -> Iterator[tuple[int, float]]:
+    """Yield one token after another with its probability. The caller stops at the end, or after `room` tokens.
+
+    A decoder with a draft reads a few guessed tokens ahead. Each counts only if the whole output layer chooses it too.
+    """
+    suppressed = np.array(rules.suppressed, np.intp)
+
+    def choose(scores: Array, before: list[int]) -> int:
+        scores[suppressed] = -np.inf
+        if not before:
+            scores[list(rules.suppressed_at_start)] = -np.inf
+        if with_times:
+            _keep_times_in_order(scores, before, rules)
+        return int(scores.argmax())
+
+    tokens: list[int] = []
+    while True:
+        guesses: list[int] = []
+        while len(guesses) < min(decoder.most_guesses, room - len(tokens) - 1):
+            guess = choose(decoder.draft(), tokens + guesses)
+            if guess == rules.end:
+                break
+            guesses.append(guess)
+            decoder.read(guess)
+        for at, scores in enumerate(decoder.scores(len(guesses) + 1)):
+            token = choose(scores, tokens)
+            yield token, _probability(scores, token)
+            tokens.append(token)
+            if at < len(guesses) and token != guesses[at]:
+                decoder.take_back(len(guesses) - at)
+                break
+        decoder.read(tokens[-1])
 
 
 def _language(scores: Array, rules: TranscriptionRules, asked: int) -> tuple[int, float]:

@@ -11,6 +11,7 @@ import openvino as ov
 
 from ovdeploy.bundle.openvino_internals import native_infer
 from ovdeploy.errors import InputError, gist
+from ovdeploy.graph.steps import shorten_state
 from ovdeploy.runtime import lifecycle
 from ovdeploy.runtime.builds import Build
 from ovdeploy.signature import Array, format_shape
@@ -185,6 +186,11 @@ class InferRequest:
         """Make a model that keeps a state forget its earlier calls."""
         with lifecycle.in_openvino():
             self._request.reset_state()
+
+    def shorten_state(self, count: int) -> None:
+        """Make a causal model forget its last `count` calls."""
+        with lifecycle.in_openvino():
+            shorten_state(self._request, count)
 
     def cancel(self) -> None:
         if not lifecycle.is_unsafe:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import openvino as ov
 
 from ovdeploy.bundle.manifest import CASCADE, ONLY_GRAPH, TRANSCRIBING, Manifest
@@ -17,6 +16,7 @@ from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.flows import Cascade, flow_of
 from ovdeploy.runtime.inputs import InputChecker, in_batches
 from ovdeploy.runtime.read_ahead import ThreadQuota, read_ahead
+from ovdeploy.runtime.steps import RecordedSteps, Steps
 from ovdeploy.runtime.transcribing import Transcribing
 from ovdeploy.signature import Array, Tensors
 
@@ -174,17 +174,12 @@ class _Recorder:
         return map(self, stream)
 
     @contextlib.contextmanager
-    def sequence(self, constant: Tensors) -> Iterator[Callable[[Tensors], Tensors]]:
+    def sequence(self, constant: Tensors) -> Iterator[Steps]:
         """Run a sequence step by step, and keep it as one call with all of its tokens."""
-        steps: list[Tensors] = []
-        with self._engine.sequence(constant) as run_step:
-
-            def step(inputs: Tensors) -> Tensors:
-                steps.append(inputs)
-                return run_step(inputs)
-
-            yield step
-        self.feeds.append({name: np.concatenate([one[name] for one in steps], 1) for name in steps[0]} | constant)
+        with self._engine.sequence(constant) as steps:
+            recorded = RecordedSteps(steps)
+            yield recorded
+        self.feeds.append(recorded.joined() | constant)
 
 
 # Runs a model under OpenVINO, however many graphs it has.

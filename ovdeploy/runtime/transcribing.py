@@ -15,6 +15,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.modalities.recording import DETECT, LANGUAGE, TIMESTAMPS, WAVEFORM
 from ovdeploy.runtime.greedy_decoding import GivesUp, WindowText, write_window
 from ovdeploy.runtime.spectrogram import Spectrogram
+from ovdeploy.runtime.token_decoders import Decoder, DraftingDecoder
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.transcription_rules import (
     HEARD_LANGUAGE,
@@ -28,14 +29,14 @@ from ovdeploy.tasks.transcription_rules import (
 if TYPE_CHECKING:
     from ovdeploy.runtime.flows import RunnableGraph
 
-# The encoder turns `FEATURES` into `ENCODED`. The decoder turns that, `READ_TOKENS` and `POSITIONS` into `LOGITS`.
+# The graphs. The last two are the output layer and its draft, where those are not part of the decoder.
 ENCODER = "encoder"
 DECODER = "decoder"
+OUTPUT = "output"
+DRAFT = "draft"
+# The encoder's input, and its output, which the decoder reads.
 FEATURES = "features"
 ENCODED = "encoded"
-READ_TOKENS = "read_tokens"
-POSITIONS = "positions"
-LOGITS = "logits"
 
 # From one time token to the next.
 _FRAMES_PER_TIME = 2
@@ -76,9 +77,11 @@ class Transcribing:
     """
 
     def __init__(self, manifest: Manifest, *, doubts_short_windows: bool = True) -> None:
-        if manifest.transcription is None or set(manifest.signatures) != {ENCODER, DECODER}:
+        rules = manifest.transcription
+        wanted = {ENCODER, DECODER, OUTPUT, DRAFT} if rules and rules.draft_tokens else {ENCODER, DECODER}
+        if rules is None or set(manifest.signatures) != wanted:
             raise InputError("A model that transcribes needs an encoder, a decoder and their rules. Export it again.")
-        self._rules = manifest.transcription
+        self._rules = rules
         self._spectrogram = Spectrogram(self._rules)
         self._doubts_short_windows = doubts_short_windows
 
@@ -154,13 +157,12 @@ class Transcribing:
         gives_up: GivesUp | None = None,
     ) -> WindowText:
         """Run the encoder on one window of the spectrogram, and return what the decoder writes for it."""
-        with graphs[DECODER].sequence(graphs[ENCODER]({FEATURES: window})) as run_step:
-
-            def step(token: int, position: int) -> Array:
-                inputs = {READ_TOKENS: np.array([[token]], np.int32), POSITIONS: np.array([[position]], np.int32)}
-                return run_step(inputs)[LOGITS].reshape(-1)
-
-            return write_window(step, self._rules, language, with_times=with_times, gives_up=gives_up)
+        rules = self._rules
+        with graphs[DECODER].sequence(graphs[ENCODER]({FEATURES: window})) as steps:
+            decoder = (
+                DraftingDecoder(steps, graphs[OUTPUT], graphs[DRAFT], rules) if rules.draft_tokens else Decoder(steps)
+            )
+            return write_window(decoder, rules, language, with_times=with_times, gives_up=gives_up)
 
 
 def _window(features: Array, start: int, length: int) -> Array:

@@ -26,7 +26,6 @@ from ovdeploy.tasks.transcription_rules import (
     TranscriptionRules,
 )
 
-
 # A segment that ends in so many tokens which only repeat earlier ones is a loop, of a phrase up to half as long.
 _LOOP_TOKENS = 100
 

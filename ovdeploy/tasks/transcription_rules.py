@@ -36,6 +36,7 @@ class TranscriptionRules:
         silence_probability: A window is silent if the silence token is likelier than this, and its text is unsure.
         least_log_probability: A text is unsure if its tokens' mean log-probability is below this.
         short_window: The fewest frames that a short clip is filled up to, or 0 for the whole window.
+        draft_tokens: How many of the vocabulary's first tokens the draft's output layer knows, or 0 if there is none.
         vocabulary: The text tokens in their order, joined by spaces. Each byte is one character, as GPT-2 spells them.
     """
 
@@ -58,6 +59,7 @@ class TranscriptionRules:
     silence_probability: float
     least_log_probability: float
     short_window: int = 0
+    draft_tokens: int = 0
     vocabulary: str = field(default="", repr=False)
 
     @property

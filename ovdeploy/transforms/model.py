@@ -134,7 +134,7 @@ class Model:
         # Saving renames nodes, and other models may share these graphs.
         copies = {name: graph.clone() for name, graph in self.graphs.items()}
         for name, graph in copies.items():
-            renumber_new_nodes(graph, node_names(self.stored[name]))
+            renumber_new_nodes(graph, node_names(self.stored[name]) if name in self.stored else ())
         save_graphs(copies, folder)
         fields = {field.name: getattr(self.manifest, field.name) for field in dataclasses.fields(self.manifest)}
         return write_manifest_like(folder, self.stored.bundle, **fields)

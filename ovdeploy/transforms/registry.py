@@ -12,6 +12,7 @@ from ovdeploy.transforms.base import QUANTIZATION, Recipe, Rewrite, Transform
 from ovdeploy.transforms.cascading.transform import Cascade
 from ovdeploy.transforms.channel_pruning import ChannelPruning
 from ovdeploy.transforms.conversion import KeepFloat
+from ovdeploy.transforms.drafted_tokens import DraftedTokens
 from ovdeploy.transforms.dropped_blocks import DroppedBlocks
 from ovdeploy.transforms.float_training import FloatTraining
 from ovdeploy.transforms.int8 import Int8
@@ -32,6 +33,7 @@ _CUTTING_WORK: list[type[Transform]] = [
     TokenMerging,
     DroppedBlocks,
     UnitPruning,
+    DraftedTokens,
     ShortWindow,
 ]
 # These prepare for the first list's transforms, give the precision or follow it, so they are chosen after those.
