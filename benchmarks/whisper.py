@@ -71,7 +71,7 @@ def contenders(arguments: argparse.Namespace) -> dict[str, tuple[Path, str, Path
     name = arguments.model
     stem = arguments.folder / name.rpartition("/")[2]
     optimize = [COMMAND, "optimize", f"hf:{name}", "--data", arguments.data, "-o"]
-    found = {OURS: (Path(sys.executable), "ovdeploy", arguments.bundle or made(Path(f"{stem}.best.ov"), optimize))}
+    found = {OURS: (Path(sys.executable), "ovdeploy", arguments.bundle or made(Path(f"{stem}.optimized.ov"), optimize))}
     if not arguments.no_float:
         found[FLOAT] = (
             Path(sys.executable),
@@ -148,9 +148,7 @@ def main() -> None:
             )
         # The first call prepares kernels.
         answers(workers, cases["clips"][0][0], file)
-        print(
-            "| Input | Library | Seconds | CPU seconds | Speed | WER |\n|---|---|--:|--:|--:|--:|"
-        )
+        print("| Input | Library | Seconds | CPU seconds | Speed | WER |\n|---|---|--:|--:|--:|--:|")
         for kind, own in cases.items():
             rows = results[kind] = measured(workers, own, file)
             sound = f"{len(own)} {kind}, {sum(len(wave) for wave, _ in own) / SAMPLE_RATE:.0f} s"

@@ -26,6 +26,7 @@ from ovdeploy.serving.protocol_routes import add_protocol_routes
 from ovdeploy.serving.service import Service
 from ovdeploy.serving.tei_routes import TeiEmbedRequest, TeiRerankRequest, add_tei_routes
 from ovdeploy.serving.tensors import InferRequest
+from ovdeploy.serving.transcription_route import add_transcription_route
 from ovdeploy.version import __version__
 
 # Probes and browsers send no key, and these tell nothing of the models.
@@ -57,6 +58,7 @@ def create_app(service: Service, metrics: Metrics, api_key: str | None) -> FastA
     add_protocol_routes(app, service)
     add_predict_routes(app, service)
     add_openai_routes(app, service)
+    add_transcription_route(app, service)
     add_cohere_routes(app, service)
     add_tei_routes(app, service)
 
