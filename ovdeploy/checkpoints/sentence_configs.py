@@ -105,9 +105,11 @@ class SentenceConfig:
             or arguments.get("model_max_length")
             or self.encoder.get("max_seq_length")
         )
+        if limit is not None and not (isinstance(limit, int | float) and limit >= 1 and limit % 1 == 0):
+            raise InputError(f"The model's config limits texts to {limit!r} tokens. Write a whole number there.")
         text = dataclasses.replace(
             text,
-            max_length=min(limit or text.max_length, positions),
+            max_length=min(int(limit or text.max_length), positions),
             pad_side=arguments.get("padding_side") or text.pad_side,
             cut_side=arguments.get("truncation_side") or text.cut_side,
             prompts=self.whole["prompts"] if any((self.whole.get("prompts") or {}).values()) else None,

@@ -161,3 +161,8 @@ def test_setfits_encoder_can_be_asked_for(saved):
 def test_the_task_counts_when_the_weights_are_named_in_place_of_their_folder(saved):
     model = load_model(saved / "bare/model.safetensors", {"task": "embedding"})
     assert model.module(input_ids=torch.tensor([[2, 9, 3]]))["embedding"].shape == (1, 16)
+
+
+def test_a_length_limit_that_is_no_number_is_refused(saved):
+    with pytest.raises(InputError, match="limits texts to 'n/a' tokens"):
+        load_model(edited(saved / "embedder", ENCODER_FILE, max_seq_length="n/a"), {})

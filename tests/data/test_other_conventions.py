@@ -16,7 +16,7 @@ import ovdeploy
 from ovdeploy import InputError
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.formats.beir import read_beir
-from ovdeploy.data.formats.entities import from_records
+from ovdeploy.data.formats.entities import from_records, parse_conll
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.parquet_classes import records_for
 from ovdeploy.data.vocabularies import read_vocabulary, usual_spelling
@@ -93,6 +93,11 @@ def test_a_zero_among_named_tags_is_not_the_first_class():
     records = [(1, {"tokens": ["a"], "tags": ["0"]}), (2, {"tokens": ["ada"], "tags": ["B-PER"]})]
     texts = from_records(records, ("B-PER", "O"), Path("a.jsonl"), labelled=True)
     assert [text.entities.spans for text in texts] == [(), (("PER", 0, 3),)]
+
+
+def test_a_zero_in_a_conll_file_is_outside_although_most_words_have_it():
+    (text,) = parse_conll("saw 0\nada PER-B\nand 0\nwent 0\n", ("B-PER", "O"), Path("a.txt"))
+    assert text.entities.spans == (("PER", 4, 7),)
 
 
 def write_parquet(rows, **features):

@@ -55,7 +55,7 @@ def parse_conll(text: str, known: Sequence[str], path: Path, column: str | None 
     # Lines of prose have many lengths, or spaces in a column.
     has_words = len(regular) > 0.8 * len(filled) and 2 * sum(" " in fields[0] for fields in regular) < len(regular)
     columns = list(zip(*regular[:_LINES_SEEN], strict=True))
-    named = [n for n, cells in enumerate(columns) if n and _is_mostly(cells, lambda cell: _is_tag(cell, known))]
+    named = [n for n, cells in enumerate(columns) if n and _are_named_tags(cells, known)]
     numbered = []
     if has_words and (has_sentences or width == 2):
         numbered = [n for n, cells in enumerate(columns) if n and _is_mostly(cells, _NUMBERED.fullmatch)]
@@ -71,6 +71,9 @@ def parse_conll(text: str, known: Sequence[str], path: Path, column: str | None 
     word_at = int(at > 1 and sum(fields[0].isdecimal() for fields in filled) > 0.8 * len(filled))
     sentences: list[list[Row]] = [[]]
     for number, fields in lines:
+        if at in named and len(fields) == width and fields[at] == "0":
+            # Among tags with names it is the outside tag, and not the model's first class.
+            fields[at] = "O"
         tag = fields[at] if len(fields) == width else ""
         is_word = _is_tag(tag, known) if at in named else _NUMBERED.fullmatch(tag)
         if not fields or fields[0] == "-DOCSTART-":
@@ -143,6 +146,11 @@ def _fields(line: str) -> list[str]:
 
 def _is_tag(field: str, known: Sequence[str]) -> bool:
     return bool(_TAG.fullmatch(field) or _MARK_LAST.fullmatch(field)) or _spelled_as(field, known) is not None
+
+
+def _are_named_tags(cells: Sequence[str], known: Sequence[str]) -> bool:
+    """Return whether a column mostly holds tags by name. Any zeros among them stand for the outside tag."""
+    return _is_mostly([cell for cell in cells if cell != "0"], lambda cell: _is_tag(cell, known))
 
 
 def _spelled_as(tag: str, known: Sequence[str]) -> str | None:
