@@ -12,6 +12,7 @@ import base64
 import collections
 import contextlib
 import csv
+import dataclasses
 import functools
 import gzip
 import http.client
@@ -19,6 +20,7 @@ import io
 import itertools
 import json
 import random
+import select
 import socket
 import statistics
 import struct
@@ -234,8 +236,8 @@ def soak(inputs: Inputs, count: int, with_texts: bool) -> bool:
     return not outcomes["wrong"] and growth < 0.03
 
 
-def image_file(side: int) -> bytes:
-    Image.new("RGBA", (side, side), (9, 99, 199, 200)).save(file := io.BytesIO(), "PNG")
+def image_file(side: int, kind: str = "PNG") -> bytes:
+    Image.new("RGBA", (side, side), (9, 99, 199, 200)).save(file := io.BytesIO(), kind, method=0)
     return file.getvalue()
 
 
@@ -243,8 +245,36 @@ def as_json(**fields: Any) -> bytes:
     return json.dumps(fields).encode()
 
 
-def worst_bodies(classifier: str, embedder: str) -> Iterator[tuple[str, str, bytes, str]]:
-    """Bodies within the limits that take the most memory to read: a name, the path, the body and further headers."""
+@dataclasses.dataclass(frozen=True)
+class Flood:
+    """A request that a full queue of clients send at once. With `small`, one of them keeps sending that body."""
+
+    name: str
+    model: str
+    path: str
+    body: bytes
+    headers: str = ""
+    small: bytes | None = None
+
+    def is_withstood(self, server: Server, seconds: float) -> bool:
+        probes = [functools.partial(server.seconds_for, "/v2/health/ready")]
+        if self.small:
+            probes.append(functools.partial(server.seconds_for, self.path, self.small))
+        count = QUEUE - bool(self.small)
+        head = f"POST {self.path} HTTP/1.1\r\nHost: localhost\r\n{self.headers}Content-Length: {len(self.body)}\r\n\r\n"
+        peak, idle, refused, health, *small = flood(server, count, head.encode() + self.body, probes, seconds)
+        waited = f"small {small[0]:.2f} s, " if small else ""
+        print(
+            f"  {count} × {self.name}: {peak:.0f} MB, health {health:.2f} s, {waited}"
+            f"{refused:.0f} refused, idle {idle:.1f} s after the clients left",
+            flush=True,
+        )
+        # Heavy requests that were refused would show nothing.
+        return peak < 1500 and health < 1 and (not small or (small[0] < 2 and not refused))
+
+
+def worst_bodies(classifier: str, embedder: str) -> Iterator[Flood]:
+    """Bodies within the limits that take the most memory to read."""
 
     def filled(start: str, part: str, end: str) -> bytes:
         return (start + part * ((BODY_BYTES - 200) // len(part)) + end).encode()
@@ -253,33 +283,43 @@ def worst_bodies(classifier: str, embedder: str) -> Iterator[tuple[str, str, byt
     count = (BODY_BYTES - 200) // 2 + 1
     tensor = f'{{"inputs": [{{"name": "input_ids", "datatype": "INT64", "shape": [1, {count}], "data": ['
     predict = f"/v2/models/{classifier}/predict"
-    yield "numbers", "/v1/embeddings", numbers, ""
-    yield "numbers in gzip", "/v1/embeddings", gzip.compress(numbers), "Content-Encoding: gzip\r\n"
-    yield "a tensor", f"/v2/models/{embedder}/infer", filled(tensor, "0,", "0]}]}"), ""
-    yield "nested lists", "/v1/embeddings", filled('{"input": [', "[[[]]],", "0]}"), ""
-    yield "one wide text", "/v1/embeddings", filled('{"input": "\U0001f600', "a", '"}'), ""
+    yield Flood("numbers", embedder, "/v1/embeddings", numbers)
+    yield Flood("numbers in gzip", embedder, "/v1/embeddings", gzip.compress(numbers), "Content-Encoding: gzip\r\n")
+    yield Flood("a tensor", embedder, f"/v2/models/{embedder}/infer", filled(tensor, "0,", "0]}]}"))
+    yield Flood("nested lists", embedder, "/v1/embeddings", filled('{"input": [', "[[[]]],", "0]}"))
+    yield Flood("one wide text", embedder, "/v1/embeddings", filled('{"input": "\U0001f600', "a", '"}'))
     form = filled('--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n', "\r\n--a", "\r\n--b--\r\n")
-    yield "a form", predict, form, "Content-Type: multipart/form-data; boundary=b\r\n"
-    yield "50 megapixels", predict, image_file(7000), ""
+    yield Flood("a form", classifier, predict, form, "Content-Type: multipart/form-data; boundary=b\r\n")
+    yield Flood("49 megapixels of WebP", classifier, predict, image_file(7000, "WEBP"))
 
 
-def heaviest_requests(classifier: str, embedder: str) -> Iterator[tuple[str, str, bytes, bytes]]:
-    """Requests within the limits that take the most work: a name, the path, the body, and a small one's body."""
+def heaviest_requests(classifier: str, embedder: str, reranker: str) -> Iterator[Flood]:
+    """Requests within the limits that take the most work."""
     small = as_json(query="the capital of Peru", documents=["Oslo is in Norway.", "Lima is in Peru."] * 5)
-    yield "a long query", "/v2/rerank", as_json(query=": " * 49_000, documents=["a"] * 50), small
-    yield "2,048 documents", "/v2/rerank", as_json(query=":" * 600, documents=["a"] * 2048), small
-    yield "texts of colons", "/v1/embeddings", as_json(input=[":" * 100_000] * 50), as_json(input="a short text")
+    yield Flood("a long query", reranker, "/v2/rerank", as_json(query=": " * 49_000, documents=["a"] * 50), small=small)
+    yield Flood(
+        "2,048 documents", reranker, "/v2/rerank", as_json(query=":" * 600, documents=["a"] * 2048), small=small
+    )
+    yield Flood(
+        "texts of colons",
+        embedder,
+        "/v1/embeddings",
+        as_json(input=[":" * 100_000] * 50),
+        small=as_json(input="a short text"),
+    )
     rows = [{"name": name, "datatype": "INT64", "shape": [256, 256], "data": [1] * 65_536} for name in TOKEN_INPUTS]
     row = [{**tensor, "shape": [1, 8], "data": [1] * 8} for tensor in rows]
-    yield "256 rows of tokens", f"/v2/models/{embedder}/infer", as_json(inputs=rows), as_json(inputs=row)
+    yield Flood(
+        "256 rows of tokens", embedder, f"/v2/models/{embedder}/infer", as_json(inputs=rows), small=as_json(inputs=row)
+    )
     images = as_json(inputs=[base64.b64encode(image_file(7000)).decode()] * 100)
-    yield "100 large images", f"/v2/models/{classifier}/predict", images, image_file(500)
+    yield Flood("100 large images", classifier, f"/v2/models/{classifier}/predict", images, small=image_file(500))
 
 
 def flood(server: Server, count: int, request: bytes, probes: list[Callable[[], float]], seconds: float) -> list[float]:
     """Sends a request `count` times at once, and leaves after `seconds`.
 
-    Gives the peak of resident MB, the time until the server is idle again, and each probe's longest time.
+    Gives the peak of resident MB, the time until the server is idle, the number refused, and each probe's longest time.
     """
     connections = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(count)]
     end = time.perf_counter() + seconds
@@ -301,6 +341,8 @@ def flood(server: Server, count: int, request: bytes, probes: list[Callable[[], 
         for connection in connections:
             pool.submit(send, connection)
         peak, *longest = (future.result() for future in (memory, *waits))
+        answered = select.select(connections, [], [], 0)[0]
+        refused = sum(connection.recv(12) != b"HTTP/1.1 200" for connection in answered)
         for connection in connections:
             with connection, contextlib.suppress(OSError):
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -308,33 +350,20 @@ def flood(server: Server, count: int, request: bytes, probes: list[Callable[[], 
     left = time.perf_counter()
     while server.process.cpu_percent(0.25) > 10:
         pass
-    return [peak, time.perf_counter() - left - 0.25, *longest]
-
-
-def as_sent(path: str, body: bytes, headers: str = "") -> bytes:
-    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
+    return [peak, time.perf_counter() - left - 0.25, refused, *longest]
 
 
 def load(classifier: Path, embedder: Path, reranker: Path, seconds: float) -> bool:
-    """One server with three models and the default limits takes every flood in turn, so what it keeps adds up."""
+    """Each model has a server with the default limits, which takes its floods in turn, so what it keeps adds up."""
+    names = classifier.stem, embedder.stem, reranker.stem
+    floods = [*worst_bodies(*names[:2]), *heaviest_requests(*names)]
+    print("Targets: 1,500 MB, a health check in 1 s, a small request in 2 s.")
     passed = True
-    with serving(classifier, embedder, reranker) as server:
-        health = functools.partial(server.seconds_for, "/v2/health/ready")
-        print(f"Idle: {server.process.memory_info().rss / 1e6:.0f} MB. Targets: 1,500 MB, health 1 s, small 2 s.")
-        for name, path, body, headers in worst_bodies(classifier.stem, embedder.stem):
-            peak, _, slowest = flood(server, QUEUE, as_sent(path, body, headers), [health], seconds)
-            passed &= peak < 1500 and slowest < 1
-            print(f"{QUEUE} × {name}: {peak:.0f} MB, health {slowest:.2f} s", flush=True)
-        for name, path, body, small in heaviest_requests(classifier.stem, embedder.stem):
-            probes = [health, functools.partial(server.seconds_for, path, small)]
-            # The queue's last place is the small request's.
-            peak, idle, slowest, waited = flood(server, QUEUE - 1, as_sent(path, body), probes, seconds)
-            passed &= peak < 1500 and slowest < 1 and waited < 2
-            print(
-                f"{QUEUE - 1} × {name}: {peak:.0f} MB, health {slowest:.2f} s, small {waited:.2f} s; "
-                f"idle {idle:.1f} s after the clients left",
-                flush=True,
-            )
+    for bundle in (embedder, reranker, classifier):
+        with serving(bundle) as server:
+            print(f"{bundle.stem}, idle: {server.process.memory_info().rss / 1e6:.0f} MB")
+            for one in (one for one in floods if one.model == bundle.stem):
+                passed &= one.is_withstood(server, seconds)
     return passed
 
 

@@ -71,12 +71,13 @@ def loudness_bundle(folder):
 
 
 def text_bundle(folder, task, width, **facts):
-    """The sum of the tokens' rows of TABLE, `width` numbers wide."""
+    """The sum of the tokens' rows of TABLE, `width` numbers wide. A tagger gives the rows themselves."""
     import tokenizers
 
     ids, mask = (named(opset13.parameter([-1, -1], np.int64), name) for name in ("input_ids", "attention_mask"))
     weights = opset13.unsqueeze(opset13.convert(mask, np.float32), 2)
-    total = opset13.reduce_sum(opset13.multiply(opset13.gather(TABLE[:, :width].copy(), ids, 0), weights), [1])
+    rows = opset13.multiply(opset13.gather(TABLE[:, :width].copy(), ids, 0), weights)
+    total = rows if task == "token-classification" else opset13.reduce_sum(rows, [1])
     model = ov.Model([named(total, "embedding")], [ids, mask])
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()

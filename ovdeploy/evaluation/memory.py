@@ -1,16 +1,8 @@
 """Hands freed memory back to the system between the steps of a long search."""
 
-from __future__ import annotations
+from ovdeploy.runtime.heap import release_memory
 
-import ctypes
-import platform
+__all__ = ["LARGE_MODEL_BYTES", "release_memory"]
 
 # A model this large is worth some time to keep its memory down.
 LARGE_MODEL_BYTES = 100e6
-_USES_GLIBC = platform.libc_ver()[0] == "glibc"
-
-
-def release_memory() -> None:
-    """Hand back freed memory. glibc would keep it, so that each step's peak would add to the last one's."""
-    if _USES_GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)

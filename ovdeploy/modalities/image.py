@@ -280,7 +280,7 @@ def open_image(
     `bgr` says that an array's channels are in BGR order. With `shrink_for`, a large JPEG is decoded at a smaller size
     that still suffices for that preprocessing. Raise InputError if the source is no readable image.
     """
-    if isinstance(source, ImageFile.ImageFile) and source.tile and not source.tell() and _has_deep_colour(source):
+    if isinstance(source, ImageFile.ImageFile) and source.tile and not source.tell() and has_deep_colour(source):
         # Pillow has not read it yet, and would keep only 8 bits.
         source = read_stream(source.fp)
     if isinstance(source, Image.Image):
@@ -333,7 +333,7 @@ def _decode(file: Any, name: str, shrink_for: ImagePreprocessing | None) -> Imag
                 raise ValueError("PostScript is not accepted")
             if image.mode[0] in "IF":
                 return _deep().of_grey(image)
-            if _has_deep_colour(image):
+            if has_deep_colour(image):
                 return _deep().of_colour(image, file)
             if shrink_for and image.format in ("JPEG", "MPO"):
                 _shrink(image, shrink_for)
@@ -359,7 +359,7 @@ def _shrink(image: Image.Image, spec: ImagePreprocessing) -> None:
         image.info[_SHRUNK_FROM] = (height, width), drafted[1] if orientation == 1 else None
 
 
-def _has_deep_colour(image: Any) -> bool:
+def has_deep_colour(image: Any) -> bool:
     """Tell whether a file has colour channels of 16 bits, which Pillow's mode does not show."""
     if not image.mode.startswith("RGB"):
         return False

@@ -23,21 +23,25 @@ def page_level(colours: Array, alpha: Array) -> int | None:
         is_blank = bool((colours == colours[0, 0]).all())
         return _WHITE if is_blank else None
     # A stroke's soft edges may be mixed with the hidden colour.
-    ink = colours[alpha >= 0.9 * alpha.max()]
-    return _BLACK if ink.min() >= _LIGHT else _WHITE
+    is_ink = alpha >= 0.9 * alpha.max()
+    # Picking out the ink's pixels would take several times the image's memory.
+    has_dark_ink = any((is_ink & (channel < _LIGHT)).any() for channel in np.moveaxis(colours, -1, 0))
+    return _WHITE if has_dark_ink else _BLACK
 
 
 def on_page(image: Image.Image) -> Image.Image:
     """Return an 8-bit image that may have transparent parts as an opaque one in RGB."""
-    image = image.convert("RGBA")
-    colours = image.convert("RGB")
-    alpha = image.getchannel("A")
-    if alpha.getextrema() == (255, 255):
-        return colours
-    level = page_level(np.asarray(colours), np.asarray(alpha))
-    if level is None:
-        return colours
-    return Image.composite(colours, Image.new("RGB", image.size, (level, level, level)), alpha)
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    if image.getchannel("A").getextrema() == (255, 255) or (level := _level_for(image)) is None:
+        return image.convert("RGB")
+    page = Image.new("RGB", image.size, (level, level, level))
+    page.paste(image, mask=image)
+    return page
+
+
+def _level_for(image: Image.Image) -> int | None:
+    pixels = np.asarray(image)
+    return page_level(pixels[..., :3], pixels[..., 3])
 
 
 def levels_on_page(levels: Array, alpha: Array) -> Array:

@@ -42,6 +42,7 @@ class Body(contextlib.ExitStack):
         self.content = b""
         self.headers = request.headers
         self._request = request
+        self._has_more = True
         self._limits = allowed
         self._parsers = parsers
         self._bodies = memory.bodies
@@ -142,8 +143,7 @@ class Body(contextlib.ExitStack):
     async def _sent(self) -> AsyncGenerator[bytes]:
         """Yield the body's bytes as they arrive."""
         size = 0
-        has_more = True
-        while has_more:
+        while self._has_more:
             try:
                 async with asyncio.timeout(limits.STALL_SECONDS):
                     message = await self._request.receive()
@@ -152,7 +152,7 @@ class Body(contextlib.ExitStack):
                 raise HTTPException(408, problem, {"Connection": "close"}) from None
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
-            has_more = message["more_body"]
+            self._has_more = message["more_body"]
             size += len(message["body"])
             self._check_size(size)
             yield message["body"]
@@ -163,6 +163,8 @@ class Body(contextlib.ExitStack):
         async for rest in self._sent():
             is_full = False
             while rest or is_full:
+                if is_full and not self._has_more and await self._request.is_disconnected():
+                    raise ClientDisconnect
                 try:
                     piece = await asyncio.to_thread(stream.decompress, rest, _SHORT_BYTES)
                 except zlib.error as error:

@@ -12,6 +12,7 @@ from typing import Any
 import uvicorn
 
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.runtime.heap import release_memory
 from ovdeploy.serving.app import create_app
 from ovdeploy.serving.limits import GRACE_SECONDS, Limits
 from ovdeploy.serving.memory import Memory
@@ -68,4 +69,5 @@ def loaded_server(
             model = ServedModel(bundle, name, limits, metrics, memory.work, **runtime)
             models[name] = scope.enter_context(contextlib.closing(model))
         service = scope.enter_context(contextlib.closing(Service(models, limits, memory)))
+        release_memory()
         yield HttpServer(service, metrics, api_key)

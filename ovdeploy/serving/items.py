@@ -21,12 +21,14 @@ from starlette.datastructures import Headers
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.base import Modality
-from ovdeploy.modalities.image import ImagePreprocessing, geometry_for
+from ovdeploy.modalities.image import ImagePreprocessing, geometry_for, has_deep_colour
 from ovdeploy.serving.limits import MAX_CHARACTERS, Limits
 from ovdeploy.serving.messages import BOM, ClosedMessage
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _JSON_OBJECT = re.compile(rb"(?:%s)?\s*\{" % BOM)
+# Its three floats, and one copy of them.
+_BYTES_PER_RESIZED_PIXEL = 24
 _CHARSET = re.compile(r';\s*charset="?([\w.:-]+)')
 
 
@@ -43,6 +45,7 @@ class SizedImage:
 
     content: bytes
     pixels: int
+    bytes_to_decode: int
 
 
 def holds_json(body: bytes, headers: Headers, modality: Modality) -> bool:
@@ -136,7 +139,7 @@ def _file(value: Any, modality: Modality, limits: Limits) -> bytes | SizedImage:
     """
     content = value if isinstance(value, bytes) else _from_base64(value, modality)
     if modality.image_steps:
-        return SizedImage(content, _checked_pixels(content, modality.image_steps, limits.max_pixels))
+        return _sized(content, modality.image_steps, limits)
     return content
 
 
@@ -158,12 +161,24 @@ def _image_formats() -> list[str]:
     return sorted({name for end, name in Image.registered_extensions().items() if end in ImagePreprocessing.suffixes})
 
 
-def _checked_pixels(content: bytes, modality: ImagePreprocessing, most: int) -> int:
-    """Return the most pixels that an image has before or after resizing, without decoding it. Refuse over `most`."""
+def _bytes_per_pixel(image: Image.Image) -> int:
+    """Return the most memory that reading a pixel was measured to take, with turning it and changing its colours."""
+    if has_deep_colour(image):
+        return 75
+    if image.mode[0] in "IF":
+        return 24
+    is_plain = image.mode in ("RGB", "L") and image.format not in ("WEBP", "AVIF") and not image.has_transparency_data
+    return 12 if is_plain else 20
+
+
+def _sized(content: bytes, modality: ImagePreprocessing, limits: Limits) -> SizedImage:
+    """Read only an image's header, and refuse one with too many pixels, or that would take too much memory."""
+    most = limits.max_pixels
     advice = f"the limit is {most:,} pixels. Send a smaller one, or raise --max-pixels."
     try:
         with Image.open(io.BytesIO(content), formats=_image_formats()) as image:
             width, height = image.size
+            size = width * height * _bytes_per_pixel(image)
     except UnidentifiedImageError:
         raise InputError(f"The data is not an image in {', '.join(_image_formats())}.") from None
     except Image.DecompressionBombError:
@@ -176,4 +191,9 @@ def _checked_pixels(content: bytes, modality: ImagePreprocessing, most: int) -> 
     rows, columns = geometry_for(modality, height, width).resized
     if rows * columns > most:
         raise InputError(f"The image is {width}×{height}, which this model resizes to {columns}×{rows}, and {advice}")
-    return max(width * height, rows * columns)
+    if size > limits.max_memory * 1e6:
+        raise InputError(
+            f"The image is {width}×{height}, and reading it takes up to {size / 1e6:,.0f} MB. Send a smaller one, or "
+            f"one of 8 bits, or raise --max-memory from {limits.max_memory:,g}."
+        )
+    return SizedImage(content, max(width * height, rows * columns), size + rows * columns * _BYTES_PER_RESIZED_PIXEL)

@@ -15,6 +15,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.modalities.abilities import Timed, Tokenizing
 from ovdeploy.modalities.audio import LONGEST_WHOLE
 from ovdeploy.modalities.base import Encoded
+from ovdeploy.runtime.heap import release_memory
 from ovdeploy.runtime.inputs import InputChecker
 from ovdeploy.runtime.read_ahead import ThreadQuota
 from ovdeploy.runtime.sequences import joined
@@ -36,6 +37,10 @@ _ENCODED_PARTS = 16
 # A file's size says little of how long its sound lasts. One that proves longer than this waits for more memory.
 _SHORT_SECONDS = 30
 _LONG_CLIP_LANE = 2
+# Before a file that takes this much memory, what other threads have freed goes back to the system.
+_LARGE_FILE_BYTES = 300_000_000
+# So many texts or rows are checked in less time than they are handed to a thread.
+_QUICK_ITEMS = 64
 
 
 class _LongClip(Exception):
@@ -74,6 +79,7 @@ class ServedModel:
         self._places: dict[int, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_ENCODED_PARTS * self._runner.streams)
         )
+        self._checking: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._requests = 0
         metrics.queued.labels(name).set_function(lambda: self._requests)
 
@@ -125,6 +131,10 @@ class ServedModel:
     async def items_from(self, values: Sequence[Any], lane: int = 0) -> list[Any]:
         """Return a request's values as the items that `each` takes, or raise InputError if they pass a limit."""
         given = (values, self.encoder.modality, self.limits)
+        if len(values) > _QUICK_ITEMS:
+            # One at a time, so that the event loop never has to plan many such requests in one step.
+            async with self._checking[lane]:
+                return await self.in_thread(max(lane, 1), items_from, *given)
         return await self.in_thread(lane, items_from, *given) if self.encoder.modality.suffixes else items_from(*given)
 
     async def each(
@@ -182,6 +192,8 @@ class ServedModel:
             async with self._places[lane]:
                 with Lease(self._room) as lease:
                     await lease.take(size)
+                    if size > _LARGE_FILE_BYTES:
+                        await self.in_thread(lane, release_memory)
                     encoded = await self.in_thread(lane, encode, index, seconds)
                     # A mask or an image for an answer is as large as the file's own pixels.
                     if not self._gives_pixels:

@@ -21,8 +21,6 @@ BYTES_PER_CHARACTER = 200
 _ITEM_LENGTH = 100
 # So many characters are encoded together.
 _PART_LENGTH = 32_000
-# A decoded image, with the copies that turning it and changing its colours make.
-_BYTES_PER_PIXEL = 12
 # Four usual files make a short request, or one of so many pixels or bytes.
 _SHORT_FILES = 4
 _SHORT_PIXELS = 4_000_000
@@ -58,7 +56,7 @@ def work_of_file(file: bytes | SizedImage) -> float:
 
 
 def bytes_to_decode(file: bytes | SizedImage) -> int:
-    return file.pixels * _BYTES_PER_PIXEL if isinstance(file, SizedImage) else len(file)
+    return file.bytes_to_decode if isinstance(file, SizedImage) else len(file)
 
 
 def bytes_to_hear(seconds: float, rate: int) -> int:

@@ -50,7 +50,7 @@ class RequestLimits:
     )
     max_characters: int = setting(5_000_000, "The most characters in all the texts of a request.", metavar="N")
     max_queue: int = setting(128, "The most requests that a model holds, waiting or running.", metavar="N")
-    max_memory: float = setting(800, "The memory that all requests share, and wait for.", type=float, metavar="MB")
+    max_memory: float = setting(1000, "The memory that all requests share, and wait for.", type=float, metavar="MB")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import pytest
 from openvino import opset13
 
 import graphs
+import ovdeploy
 import served_models as models
 from ovdeploy.serving.batching import Batcher, Job
 from served_models import COLOURS, TABLE, WORDS, png, tensor_json, unit_vector_of, wait_until
@@ -172,6 +173,18 @@ def test_a_short_request_passes_a_long_one_whose_work_stops_when_its_client_leav
             assert order[0] == 1 and sum(order) > 1900
         assert short.result().status_code == 200
     assert server.models["embedder"]._runner._batch_sizes._sum.get() - before <= 65
+
+
+def test_a_long_text_runs_window_by_window_and_gets_the_answer_of_predict(tmp_path):
+    tagger = models.text_bundle(tmp_path / "tagger.ov", "token-classification", 3, labels=("O", "B-PET", "B-PLANT"))
+    texts = [" ".join(random.Random(0).choices(WORDS[3:], k=count)) for count in (2000, 3)]
+    with models.running({"tagger": tagger}) as server, ThreadPoolExecutor(1) as pool:
+        with server.paused("tagger") as calls:
+            reply = pool.submit(server.http.post, "/predict", json={"inputs": texts})
+            wait_until(lambda: calls and len(server.models["tagger"]._runner._batcher._waiting) > 200)
+        found = reply.result().json()["predictions"]
+    wanted = [{"input": text, **ovdeploy.Predictor(tagger).predict(text).to_dict()} for text in texts]
+    assert found == json.loads(json.dumps(wanted)) and len(str(wanted[0])) > 2 * len(texts[0])
 
 
 def test_lanes_take_turns():

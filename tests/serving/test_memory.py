@@ -58,18 +58,18 @@ def test_bodies_wait_for_room_while_small_requests_pass(encoding):
 
 
 def test_stalled_uploads_hold_only_what_they_sent_and_time_out(monkeypatch):
-    with models.running({"colours": graphs.COLOURS}, max_queue=1, max_body=0.001, max_memory=0.01) as server:
-        stalled = [server.send("/predict", b"x", length=1000) for _ in range(3)]
+    with models.running({"colours": graphs.COLOURS}, max_queue=1, max_body=0.1, max_memory=1) as server:
+        stalled = [server.send("/predict", b"x", length=100_000) for _ in range(3)]
         assert server.http.post("/predict", content=png(0)).status_code == 200
         # One gets room, one waits for it, and the third is one too many.
         for connection in stalled:
-            connection.sendall(bytes(900))
+            connection.sendall(bytes(90_000))
         wait_until(lambda: server.metric("requests_total", status="503") == 1)
         for connection in stalled:
             connection.close()
         wait_until(lambda: server.metric("requests_total", status="499") == 2 and is_all_free(server))
         monkeypatch.setattr("ovdeploy.serving.limits.STALL_SECONDS", 0.05)
-        with server.send("/predict", bytes(900), length=1000) as connection:
+        with server.send("/predict", bytes(900), length=100_000) as connection:
             assert connection.recv(12) == b"HTTP/1.1 408"
 
 

@@ -1,6 +1,7 @@
 """Properties of the request parsers: what is well formed comes through unchanged, and the rest is an InputError."""
 
 import contextlib
+import dataclasses
 import json
 import tracemalloc
 
@@ -151,6 +152,14 @@ def test_any_body_gives_bytes_to_a_model_of_files_and_texts_to_a_model_of_texts(
         assert items and all(
             isinstance(item, bytes | SizedImage if modality.suffixes else str | tuple) for item in items
         )
+
+
+def test_an_image_is_refused_by_the_memory_that_its_kind_takes_to_read():
+    limits = dataclasses.replace(LIMITS, max_memory=0.5)
+    deep = b"P6 90 90 65535 " + bytes(90 * 90 * 6)
+    assert items_from([png(0, (90, 90))], ImagePreprocessing(32), limits)[0].pixels == 8100
+    with pytest.raises(InputError, match=r"90×90, .* raise --max-memory from 0.5"):
+        items_from([deep], ImagePreprocessing(32), limits)
 
 
 def test_an_image_that_resizing_would_make_too_large_is_refused():
