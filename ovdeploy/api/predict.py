@@ -19,6 +19,7 @@ from ovdeploy.config.defaults import as_bundle
 from ovdeploy.data.file_datasets import readable
 from ovdeploy.data.folders import files_below, is_item_file, note_ignored, with_patterns_matched
 from ovdeploy.data.sources import table_modality
+from ovdeploy.data.text_files import lines_of, read_text
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.layout_guesses import check_guessed_target
 from ovdeploy.exporting.options import ModelOptions
@@ -56,6 +57,8 @@ def predict(
     draw: StrPath | None = None,
     keep_masks: bool = True,
     prompt: str | None = None,
+    candidates: Sequence[str] | StrPath | None = None,
+    modality: str | None = None,
     **options: Unpack[ModelOptions],
 ) -> PredictResult:
     """Predict for one input or several. An app that predicts again and again should keep a Predictor.
@@ -76,6 +79,9 @@ def predict(
         keep_masks: Whether the result holds masks and output images; of many, most stay in a temporary file. If not,
             output images go to ./predictions, unless a folder is named.
         prompt: The name of one of an embedding model's own prompts.
+        candidates: The texts that an image and text model chooses among: a list, a file with one on each line, or one
+            text with commas between them.
+        modality: What the inputs of an image and text model are: "image", which is the default, or "text".
         **options: The flags for exporting the model and reading the data, such as `arch`, `input_shape` and
             `label_column`. See docs/export.md and docs/data.md.
 
@@ -100,38 +106,41 @@ def predict(
         raise InputError(f"--output would replace {file}, which is an input. Give another name.")
     if not fallback:
         device_choices(device)
-    with journal.recording() as messages, as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
+    with journal.recording() as messages, as_bundle(model, options) as whole, contextlib.ExitStack() as scope:
+        bundle = whole.for_modality(modality)
         first = inputs[0] if isinstance(inputs, list | tuple) and inputs else inputs
         if table := table_modality(first, bundle.manifest, options):
             bundle = bundle.with_preprocessing(table)
             check_guessed_target(bundle, first, options)
         encoder = Encoder.of(bundle)
-        modality = encoder.modality
-        is_one = modality.is_one_item(inputs) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
-        items = [inputs] if is_one else list(modality.items_of(inputs))
-        if draw is not None and modality.image_steps is None:
-            raise InputError(f"--draw is for images, and this model takes {modality.kind}.")
+        preprocessing = encoder.modality
+        is_one = preprocessing.is_one_item(inputs) or not (
+            isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+        )
+        items = [inputs] if is_one else list(preprocessing.items_of(inputs))
+        if draw is not None and preprocessing.image_steps is None:
+            raise InputError(f"--draw is for images, and this model takes {preprocessing.kind}.")
         task = Task.of(bundle.manifest)
         images_in, drawn_in = _folders(task, output if is_folder else None, draw, is_kept=keep_masks)
-        if modality.suffixes:
+        if preprocessing.suffixes:
             written = [folder for folder in (images_in, drawn_in) if folder]
-            items = list(_with_folders_opened(with_patterns_matched(items), modality, written))
+            items = list(_with_folders_opened(with_patterns_matched(items), preprocessing, written))
         names = [str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items)]
-        if modality.is_listed_in_tables:
+        if preprocessing.is_listed_in_tables:
             from ovdeploy.data.listed_inputs import listed_inputs
 
             listed = listed_inputs(items, bundle.manifest, options)
             names = [name for name, _ in listed]
             items = [item for _, item in listed]
-        if modality.suffixes:
+        if preprocessing.suffixes:
             # An item may be read again, to check or to draw it, which a pipe does not allow.
             items = [read_stream(item) if hasattr(item, "read") else item for item in items]
-        if options.get("skip_bad") and items and modality.suffixes:
+        if options.get("skip_bad") and items and preprocessing.suffixes:
             kept = readable(items, encoder)
             items = [items[index] for index in kept]
             names = [names[index] for index in kept]
         if as_subtitles:
-            _require_one_recording(items, modality)
+            _require_one_recording(items, preprocessing)
         images = image_paths(items, images_in, "--output") if images_in else []
         drawings = image_paths(items, drawn_in, "--draw") if drawn_in else []
         save_image = scope.enter_context(saving_in(images_in)) if images_in else None
@@ -153,6 +162,7 @@ def predict(
                 nms_threshold=nms_threshold,
                 language=language,
                 timestamps=bool(as_subtitles),
+                candidates=_listed(candidates),
             )
         else:
             stream = (Prediction((), (), (), values=vector) for vector in predictor.embed(tracked, prompt=prompt))
@@ -162,7 +172,11 @@ def predict(
             if save_image:
                 save_image(as_image(prediction, bundle.manifest.class_count), images[index])
             if save_drawing:
-                seen = None if prediction.is_image else load_image(items[index], getattr(modality, "pixel_range", None))
+                seen = (
+                    None
+                    if prediction.is_image
+                    else load_image(items[index], getattr(preprocessing, "pixel_range", None))
+                )
                 picture = drawn(seen, prediction) if seen else as_image(prediction, None)
                 save_drawing(picture, drawings[index])
             store.add(prediction)
@@ -197,6 +211,20 @@ def _require_one_recording(items: Sequence[Any], modality: Modality) -> None:
             f"A file of subtitles is for one recording, and there are {len(items):,}. Run predict for each, or write a "
             ".json file."
         )
+
+
+def _listed(candidates: Sequence[str] | StrPath | None) -> Sequence[str] | None:
+    """Return the candidates as a list: the lines of a file, the parts of one text between its commas, or as given."""
+    if not isinstance(candidates, str | os.PathLike):
+        return candidates
+    # Unlike Path.is_file, this takes a text that is too long for a file's name.
+    if os.path.isfile(candidates):  # noqa: PTH113
+        parts = lines_of(read_text(Path(candidates)))
+    elif isinstance(candidates, os.PathLike) or candidates.lower().endswith(".txt"):
+        raise InputError(f"The file of candidates, {candidates}, does not exist.")
+    else:
+        parts = candidates.split(",")
+    return [part.strip() for part in parts if part.strip()]
 
 
 def _is_same_file(item: Any, file: StrPath) -> bool:

@@ -26,6 +26,8 @@ from ovdeploy.serving.limits import MAX_CHARACTERS, Limits
 from ovdeploy.serving.messages import BOM, ClosedMessage
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+# No word is so long, and no image file so short.
+_BASE64_START = re.compile(r"[A-Za-z0-9+/]{60}")
 _JSON_OBJECT = re.compile(rb"(?:%s)?\s*\{" % BOM)
 # Its three floats, and one copy of them.
 _BYTES_PER_RESIZED_PIXEL = 24
@@ -72,6 +74,11 @@ def value_in_body(body: bytes, headers: Headers, modality: Modality) -> str | by
         return body
     charset = _CHARSET.search(headers.get("content-type", "").lower())
     return _decoded(body.removeprefix(BOM), charset[1] if charset else "utf-8")
+
+
+def starts_as_image(value: Any) -> bool:
+    """Tell whether a value of a request is meant as a file, and not as a text: it is a data URL, or bare base64."""
+    return isinstance(value, str) and bool(_DATA_URL.match(value) or _BASE64_START.match(value))
 
 
 def items_from(values: Sequence[Any], modality: Modality, limits: Limits) -> list[Any]:

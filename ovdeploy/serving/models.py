@@ -15,6 +15,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.modalities.abilities import Timed, Tokenizing
 from ovdeploy.modalities.audio import LONGEST_WHOLE
 from ovdeploy.modalities.base import Encoded
+from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.runtime.heap import release_memory
 from ovdeploy.runtime.inputs import InputChecker
 from ovdeploy.runtime.read_ahead import ThreadQuota
@@ -26,6 +27,7 @@ from ovdeploy.serving.limits import Limits
 from ovdeploy.serving.memory import Lease, Room
 from ovdeploy.serving.model_runner import Finish, ModelRunner, Work
 from ovdeploy.serving.monitoring import Metrics
+from ovdeploy.serving.towers import TextTower
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.answers import answers_in_pixels, gives_pixels, ranker_of
 from ovdeploy.tasks.base import Task
@@ -81,11 +83,19 @@ class ServedModel:
         )
         self._checking: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._requests = 0
+        self.text_tower = None
+        if bundle.manifest.tower_named(TextPreprocessing.kind):
+            tower = bundle.part(TextPreprocessing.kind)
+            # Texts run in batches of any size.
+            options = runtime | {"batch": None}
+            self.text_tower = TextTower(lambda: ServedModel(tower, f"{name}/text", limits, metrics, room, **options))
         metrics.queued.labels(name).set_function(lambda: self._requests)
 
     def close(self) -> None:
         self._threads.close()
         self._runner.close()
+        if self.text_tower:
+            self.text_tower.close()
 
     @property
     def has_room(self) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import io
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -17,7 +18,9 @@ from ovdeploy.serving.messages import documented_body, documented_parameters, fi
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.service import Service
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.abilities import MatchesTexts
 from ovdeploy.tasks.pictures import as_image, save_png
+from ovdeploy.tasks.prediction import Prediction
 
 _TAG = "Tasks"
 _FILE = {"type": "string", "format": "binary"}
@@ -40,6 +43,7 @@ class PredictOptions(BaseModel):
     threshold: float | None = Field(None, ge=0, le=1, description="The least score of a box or a label.")
     nms_threshold: float | None = Field(None, ge=0, le=1, description="The IoU over which NMS drops a box.")
     mask: bool = Field(False, description="Add a segmenter's mask as `image`, a PNG in a data URL.")
+    candidates: list[str] = Field([], description="A text for an image and text model to score. Repeat it for each.")
 
 
 def add_predict_routes(app: FastAPI, service: Service) -> None:
@@ -59,7 +63,8 @@ def add_predict_routes(app: FastAPI, service: Service) -> None:
 def _options_in(request: Request) -> PredictOptions:
     """Return the options in a request's query, or raise InputError with their first problem."""
     try:
-        return PredictOptions.model_validate(dict(request.query_params))
+        query = request.query_params
+        return PredictOptions.model_validate({**query, "candidates": query.getlist("candidates")})
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(first_problem([{**problem, "loc": ("query", *problem["loc"])}])) from None
@@ -75,7 +80,11 @@ async def _predictions(model: ServedModel, body: Body, options: PredictOptions) 
         "with_masks": False,
     }
 
+    match = await _matcher(model, options)
+
     def row(encoded: Encoded, outputs: Tensors) -> dict[str, Any]:
+        if match:
+            return match(outputs).to_dict()
         prediction = model.task.decode(outputs, encoded.context, top_k=options.top_k, **chosen)
         entry = dataclasses.replace(prediction, truncated=encoded.truncated).to_dict()
         if prediction.is_image or (options.mask and prediction.mask is not None):
@@ -90,6 +99,20 @@ async def _predictions(model: ServedModel, body: Body, options: PredictOptions) 
         names = [file or name for file, name in zip(files, names, strict=True)] if files else names
         rows = [{"input": name, **entry} for name, entry in zip(names, await model.each(items, row), strict=True)]
         return json_response({"schema_version": SCHEMA_VERSION, "predictions": rows, "device": model.predictor.device})
+
+
+async def _matcher(model: ServedModel, options: PredictOptions) -> Callable[[Tensors], Prediction] | None:
+    """Return the function that scores an image against the request's candidates or the model's own; None for none."""
+    task = model.task
+    if not (model.text_tower and isinstance(task, MatchesTexts)):
+        if options.candidates:
+            raise InputError(f"Only an image and text model takes candidates, and '{model.name}' is none.")
+        return None
+    candidates = tuple(options.candidates or model.encoder.manifest.labels or ())
+    if not candidates:
+        return None
+    vectors = await model.text_tower.vectors(candidates)
+    return lambda outputs: task.match(outputs, candidates, vectors, options.top_k)
 
 
 async def _values_in(body: Body, modality: Modality) -> tuple[list[str | None], list[Any]]:

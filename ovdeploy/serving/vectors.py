@@ -15,6 +15,7 @@ from ovdeploy.modalities.base import Encoded
 from ovdeploy.serving.body import Body
 from ovdeploy.serving.cutting import Cutting
 from ovdeploy.serving.models import ServedModel
+from ovdeploy.serving.towers import tower_for
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.abilities import Embeds
 from ovdeploy.tasks.answers import embedder_of
@@ -71,6 +72,7 @@ async def embedded(
 
     By default it has length one, as the protocols promise, unless its length counts in the model's own similarity.
     """
+    model = await tower_for(model, values)
     modality = model.encoder.modality
     embedder = embedder_of(model.task)
     size = embedder.embedding_size()

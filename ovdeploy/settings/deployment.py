@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ovdeploy.settings.fields import Holds, StrPath, setting
@@ -23,6 +24,13 @@ class PredictSettings:
     )
     fallback: bool = setting(False, "Use the CPU if the device is missing or fails.")
     prompt: str | None = setting(None, "One of an embedding model's own prompts, such as query.", metavar="NAME")
+    candidates: Sequence[str] | None = setting(
+        None,
+        "The texts that an image and text model chooses among: a list with commas, or a file with one on each line.",
+        type=str,
+        metavar="TEXTS",
+    )
+    modality: str | None = setting(None, "What an image and text model embeds: image, or text.", metavar="KIND")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _OPTIONS: Groups = {
     shared.COMMON: [
-        *options_of(PredictSettings, "top_k", "threshold"),
+        *options_of(PredictSettings, "top_k", "threshold", "candidates"),
         option(DetectorSettings, "nms_threshold"),
         shared.OUTPUT.with_help(
             "A .json, .csv, .npy, .srt or .vtt file, or a folder for masks or output images.", metavar="PATH"
@@ -32,7 +32,10 @@ _OPTIONS: Groups = {
         option(PredictSettings, "draw"),
     ],
     "Runtime": [shared.DEVICE, option(PredictSettings, "fallback"), shared.INFERENCE_PRECISION],
-    "Reading data": [*options_of(ReadingSettings, "skip_bad", "input_column"), option(PredictSettings, "prompt")],
+    "Reading data": [
+        *options_of(ReadingSettings, "skip_bad", "input_column"),
+        *options_of(PredictSettings, "prompt", "modality"),
+    ],
     **shared.EXPORT,
 }
 

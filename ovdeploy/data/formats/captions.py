@@ -61,8 +61,8 @@ def captioned_images(source: Source) -> Captioned | Source:
 
 
 def _from_file(source: Source) -> Captioned | None:
-    if source.suffix == ".json" and _is_coco(source):
-        return _from_coco(source)
+    if source.suffix == ".json" and (annotations := _coco_annotations(source)) is not None:
+        return _from_coco(source) if any("caption" in annotation for annotation in annotations) else None
     return _from_table(source) if source.suffix in (*TABLE_SUFFIXES, ".json") else None
 
 
@@ -77,11 +77,12 @@ def _of_files(captions: Mapping[Path, Sequence[str]], source: Source, groups: An
     return Captioned(file_dataset(entries, source.encoder, source.options, groups), list(kept.values()))
 
 
-def _is_coco(source: Source) -> bool:
-    """Return whether a JSON file has COCO's annotations with captions."""
-    with contextlib.suppress(InputError, KeyError, IndexError, TypeError):
-        return "caption" in source.json["annotations"][0]
-    return False
+def _coco_annotations(source: Source) -> list[dict[str, Any]] | None:
+    """Return the annotations in a JSON file of COCO's form, or None for any other file."""
+    with contextlib.suppress(InputError, KeyError, TypeError):
+        if all("image_id" in annotation for annotation in source.json["annotations"]):
+            return list(source.json["annotations"])
+    return None
 
 
 def _coco_file_in(folder: Path, source: Source) -> Path | None:
