@@ -183,7 +183,7 @@ class Settings:
         streams: The number of calls that run at once, or None for OpenVINO's choice.
         pinning: Whether threads stay on their cores, or None for OpenVINO's choice.
         extra: Any other OpenVINO properties. They override the settings above.
-        lengths_recur: Whether the inputs are tokens, whose few hundred lengths come again and again.
+        lengths_recur: Whether the inputs are tokens or lines of text, whose few hundred lengths come again and again.
     """
 
     device: str = "CPU"

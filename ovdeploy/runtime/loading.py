@@ -213,7 +213,10 @@ class Loader:
         in_float = self.avoids_saturation and would_saturate(self.bundle, device)
         if in_float:
             settings = _without_int8_kernels(settings)
-        settings = dataclasses.replace(settings, lengths_recur=_has_free_length(self.bundle.signature))
+        signature = self.bundle.signature
+        settings = dataclasses.replace(
+            settings, lengths_recur=_has_free_length(signature) or _has_one_free_side(signature)
+        )
         entry = self._entry(device, settings)
         if entry and os.path.isfile(entry.path):  # noqa: PTH113
             # Hashing frees the interpreter, so the bundle is checked while the cached model loads.
@@ -341,6 +344,11 @@ def _has_free_length(signature: Signature) -> bool:
         spec.shape[1:2] == (None,) and spec.shape[2:].count(None) == 0 and (len(spec.shape) == 3 or "int" in spec.dtype)
         for spec in signature.inputs
     )
+
+
+def _has_one_free_side(signature: Signature) -> bool:
+    """Return whether a model takes images of which one side is fixed, as those of lines of text are."""
+    return any(len(spec.shape) == 4 and spec.shape[1:].count(None) == 1 for spec in signature.inputs)
 
 
 def _without_int8_kernels(settings: Settings) -> Settings:

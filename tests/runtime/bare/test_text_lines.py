@@ -8,6 +8,7 @@ import graphs
 import line_readers as made
 from ovdeploy import InputError, Predictor
 from ovdeploy.modalities.line_image import opencv_bilinear
+from ovdeploy.runtime.devices import Settings
 
 READER = graphs.FIXTURES / "bundle-v2-lines.ov"
 
@@ -31,6 +32,13 @@ def test_each_line_of_a_batch_gets_the_answer_that_it_gets_alone(settings):
     together = list(Predictor(READER, **settings).predict_many(lines))
     assert [one.text for one in together] == texts
     assert [one.score for one in together] == pytest.approx([alone.predict(line).score for line in lines], abs=1e-6)
+
+
+def test_the_kernels_of_many_widths_are_kept(monkeypatch):
+    seen, properties = [], Settings.properties
+    monkeypatch.setattr(Settings, "properties", lambda self, device: seen.append(self) or properties(self, device))
+    Predictor(READER, cache=False)
+    assert seen[-1].lengths_recur
 
 
 def test_an_endless_line_is_refused():
