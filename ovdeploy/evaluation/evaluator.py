@@ -45,6 +45,8 @@ from ovdeploy.tasks.ranking import top_order
 from ovdeploy.tasks.samples import Sample
 
 _DISTANCE_SAMPLES = 16
+# Of each of those, where they are queries, which may have hundreds.
+_DISTANCE_PASSAGES = 8
 _FIRST_SCREEN = 64
 _TIMED_SAMPLES = 128
 _TIMED_BYTES = 100e6
@@ -418,7 +420,10 @@ class Evaluator:
     @functools.cached_property
     def _few(self) -> list[Sample]:
         indices = [*self._split.search[:_DISTANCE_SAMPLES], *self._rare[: _DISTANCE_SAMPLES // 2]]
-        return list(self.data.subset(list(dict.fromkeys(indices))))
+        samples = list(self.data.subset(list(dict.fromkeys(indices))))
+        if not self.orders_passages:
+            return samples
+        return [dataclasses.replace(sample, more=sample.more[: _DISTANCE_PASSAGES - 1]) for sample in samples]
 
     @functools.cached_property
     def _compared_in_training(self) -> tuple[list[Sample], list[Tensors]]:
