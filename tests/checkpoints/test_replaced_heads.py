@@ -10,6 +10,7 @@ import torchvision
 import transformers
 from torch import nn
 
+import lookup_models
 import ovdeploy
 from ovdeploy.checkpoints.architectures import build_architecture
 from ovdeploy.checkpoints.loading import load_model
@@ -81,3 +82,16 @@ def test_a_package_that_the_tokenizer_lacks_is_named_with_its_install_line(error
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lacking)
     with pytest.raises(ovdeploy.InputError, match=f"Run: pip install {package}$"):
         ovdeploy.export("xlnet")
+
+
+def test_a_model_without_a_length_limit_takes_long_texts():
+    config = transformers.XLNetConfig(vocab_size=40, d_model=8, d_inner=8, n_layer=1, n_head=2, pad_token_id=0)
+    model = transformers.XLNetForSequenceClassification(config).eval()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=lookup_models.tokenizer(), pad_token="[PAD]", padding_side="left"
+    )
+    for part in model, tokenizer:
+        part.save_pretrained("xlnet")
+    text = "the cat went to the sea " * 100
+    wanted = model(**tokenizer(text, return_tensors="pt")).logits.softmax(1).max().item()
+    assert ovdeploy.Predictor(ovdeploy.export("xlnet")).predict(text).score == pytest.approx(wanted, abs=1e-5)
