@@ -34,7 +34,7 @@ _MOST_POOLS = 200
 
 
 @dataclass(frozen=True)
-class _Contests:
+class Contests:
     """Compares each sample's leader (the float model's top class) with its rival (the candidate's best other)."""
 
     leaders: Array
@@ -47,7 +47,7 @@ class _Contests:
     is_changed: Array
 
     @classmethod
-    def of(cls, pairs: Sequence[tuple[TopClasses, TopClasses]]) -> _Contests:
+    def of(cls, pairs: Sequence[tuple[TopClasses, TopClasses]]) -> Contests:
         rows = []
         for before, after in pairs:
             leader = before.best
@@ -98,7 +98,7 @@ class MarginEvidence:
 
     def __init__(self, pairs: Sequence[tuple[TopClasses, TopClasses]], groups: Array) -> None:
         """Take the float model's and the candidate's top classes for each sample, and its group, counted from 0."""
-        contests = self._contests = _Contests.of(pairs)
+        contests = self._contests = Contests.of(pairs)
         self._groups = groups
         self._sizes = np.bincount(groups)
         self._changes = np.flatnonzero(contests.is_changed & (contests.outcomes != 0))

@@ -43,7 +43,7 @@ def preprocessing_of(manifest: Manifest) -> tuple[ImagePreprocessing, Size]:
 def smaller_sides(model: ov.Model, manifest: Manifest) -> list[int]:
     """Return the smaller lengths to try for the input image's shorter side, in falling order down to half of it."""
     side = min(preprocessing_of(manifest)[1])
-    step = _step(model, manifest)
+    step = step_between_sizes(model, manifest)
     return [smaller for smaller in range((side - 1) // step * step, 0, -step) if 2 * smaller >= side]
 
 
@@ -53,7 +53,7 @@ def size_for(side: int, model: ov.Model, manifest: Manifest) -> Size:
     Raise InputError if `side` is longer than the model's present shorter side.
     """
     size = preprocessing_of(manifest)[1]
-    step = _step(model, manifest)
+    step = step_between_sizes(model, manifest)
     if side > min(size):
         raise InputError(f"its shorter side is {min(size)}, so {side} is not smaller")
 
@@ -160,7 +160,7 @@ def _transformer(model: ov.Model) -> VisionTransformer | None:
         return None
 
 
-def _step(model: ov.Model, manifest: Manifest) -> int:
+def step_between_sizes(model: ov.Model, manifest: Manifest) -> int:
     """Return the pixels between two sizes that are tried: one patch, or a power of two near an eighth of a side."""
     size = preprocessing_of(manifest)[1]
     transformer = _transformer(model)

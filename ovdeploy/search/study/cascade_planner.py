@@ -7,6 +7,7 @@ and bolder cascades of the same model make enough of them to show what one costs
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.search.study.fixed import REPAIRED_INT8
 from ovdeploy.search.study.forecast import Forecast, Observation
 from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.second_opinions import SecondOpinions
 from ovdeploy.search.study.steering import Steering, is_steered
 from ovdeploy.search.study.storage import Study
 from ovdeploy.search.study.trial_runner import BUNDLE, LEAST_SECONDS, TrialModel, TrialRunner, is_disk_failure
@@ -111,7 +113,11 @@ class CascadePlanner:
         """
         if self._is_searched_by_user:
             return trial
-        is_plausible = trial.estimate - 2 * trial.standard_error <= self._evaluator.allowed_drop and not trial.error
+        # The estimate by the float model's margins does not know that a draft may be the one that is right.
+        is_plausible = (
+            min(trial.estimate, trial.drop) - 2 * trial.standard_error <= self._evaluator.allowed_drop
+            and not trial.error
+        )
         return dataclasses.replace(trial, accepted=is_plausible, borderline=False)
 
     def plans(self, seconds_to_fit: Callable[[], float]) -> Iterator[CascadePlan]:
@@ -194,19 +200,41 @@ class CascadePlanner:
         steering = Steering(self._evaluator, self._study.candidates)
         routes = [shortcuts.route(risk) for risk in _RISKS]
         without = shortcuts.route(-1)
-        forecast = self._forecast(shortcuts, routes, shortcuts.scores(without))
         of_base = self._drop_of(base)
+        expected_drop = self._drop_meter(shortcuts, routes, without, of_base)
         best = CascadePlan(base, shortcuts, without, of_base)
         for route in routes:
-            if forecast is None or route.cost >= best.route.cost:
+            if route.cost >= best.route.cost:
                 continue
             scores = shortcuts.scores(route)
-            expected = of_base + forecast.drop(route.mistakes)
+            expected = expected_drop(route, scores)
+            journal.log.info("Risk %g, by %s: cost %.3f, drop %.4f", route.risk, route.taken, route.cost, expected)
             is_safe = expected <= min(steering.aim(self._evaluator.margin(scores)), most)
             if not is_safe or self._evaluator.budget.harm_to_avoid(scores):
                 break
             best = CascadePlan(base, shortcuts, route, expected)
         return best
+
+    def _drop_meter(
+        self, shortcuts: Shortcuts, routes: list[Route], without: Route, of_base: float
+    ) -> Callable[[Route, PairedScores], float]:
+        """Return a function that gives a cascade's expected drop from its route and its scores; infinite if unknown."""
+        forecast = self._forecast(shortcuts, routes, shortcuts.scores(without))
+        # A held-out test that could confirm the budget goes by the float model's margins, as the forecast does.
+        goes_by_labels = not (self._evaluator.budget.needs_bound and self._evaluator.could_confirm())
+
+        @functools.cache
+        def opinions_on(taken: tuple[int, ...]) -> SecondOpinions | None:
+            bold = shortcuts.route_through(taken, _RISKS[-1])
+            scores = shortcuts.scores(bold)
+            return SecondOpinions(bold, scores) if SecondOpinions.can_judge(bold, scores) else None
+
+        def expected_drop(route: Route, scores: PairedScores) -> float:
+            if goes_by_labels and shortcuts.has_second_opinion(route) and (opinions := opinions_on(route.taken)):
+                return opinions.drop(route, scores, of_base)
+            return of_base + forecast.drop(route.mistakes) if forecast else math.inf
+
+        return expected_drop
 
     def _forecast(self, shortcuts: Shortcuts, routes: list[Route], without: PairedScores) -> Forecast | None:
         """Return the drop that a cascade adds to its base's, by the mistakes that it expects. None if none can tell."""

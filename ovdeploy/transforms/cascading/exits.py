@@ -44,7 +44,7 @@ _MOST_ROWS = 40_000
 # A head would never give an answer of which it has seen fewer examples.
 _LEAST_EXAMPLES = 5
 # A model may mask a score with an infinite logit.
-_LARGEST_LOGIT = 1000.0
+LARGEST_LOGIT = 1000.0
 
 
 class Exits:
@@ -61,13 +61,13 @@ class Exits:
 
         An exit would take such an input for one of the others, and be sure of it. Such data cannot show that.
         """
-        decisions = _decisions_of(context)
+        decisions = decisions_of(context)
         least = _LEAST_EXAMPLES * len(decisions.names)
         if not decisions.is_for_each_token and not decisions.is_yes_or_no:
             enough = itertools.islice(context.once(FittingData).calls(), least)
             if context.once(_most_samples) < least or sum(1 for _ in enough) < least:
                 raise InputError(f"exits for {len(decisions.names):,} classes would need {least:,} samples or more")
-        rows = np.concatenate([_as_rows(answer, decisions) for answer in context.once(_float_logits)])
+        rows = np.concatenate([_as_rows(answer, decisions) for answer in context.once(float_logits)])
         lacking = [name for name, count in decisions.count_answers(rows).items() if count < _LEAST_EXAMPLES]
         if lacking:
             raise InputError(
@@ -76,7 +76,7 @@ class Exits:
             )
 
     def make(self, graph: ov.Model, model: Model, context: Context) -> list[Shortcut]:
-        decisions = _decisions_of(context)
+        decisions = decisions_of(context)
         mask = padding_mask(graph, model.manifest.signature)
         places = find_places(graph, has_positions_of_input=mask is not None or decisions.is_for_each_token)
         places = spread_over_work(places, graph, model, context)
@@ -86,7 +86,7 @@ class Exits:
         else:
             features = [place.for_each_item(mask) for place in places]
             counted = None
-        rows, logits, is_counted = _fitting_rows(graph, features, counted, mask, model, context)
+        rows, logits, is_counted = fitting_rows(graph, features, model, context, counted=counted, mask=mask)
 
         exits = []
         for own in journal.track(features, "Fitting exits"):
@@ -101,7 +101,8 @@ class Exits:
         return exits
 
 
-def _decisions_of(context: Context) -> Decisions:
+def decisions_of(context: Context) -> Decisions:
+    """Return how the scores of the run's model decide its answers."""
     task = context.session.evaluator.task
     decisions = task.decisions() if isinstance(task, Decides) else None
     assert decisions is not None
@@ -140,13 +141,13 @@ def _most_samples(context: Context) -> int:
     return int(_FITTING_COST / cost * (session.source.signature.fixed_batch or 1))
 
 
-def _float_logits(context: Context) -> list[Array]:
+def float_logits(context: Context) -> list[Array]:
     """Return the float model's logits for each of the first calls of the fitting data. Get it through `once`."""
     session = context.session
     typical_size = size_of(session.feed) // (session.source.signature.fixed_batch or 1)
     output = session.source.signature.outputs[0]
     most = min(_MOST_ROWS, int(_ANSWER_BYTES / 4 / math.prod(size or typical_size for size in output.shape[1:])))
-    decisions = _decisions_of(context)
+    decisions = decisions_of(context)
 
     def affordable() -> Iterator[Sample]:
         values_left = context.once(_most_samples) * typical_size
@@ -160,13 +161,13 @@ def _float_logits(context: Context) -> list[Array]:
 
     logits = {}
     answered = run_over(session.evaluator.reference, affordable())
-    for position, _, outputs in journal.track(answered, "Running the float model for exits"):
+    for position, _, outputs in journal.track(answered, "Running the float model for a cascade"):
         context.limits.check(0)
         scores = first_output(outputs)
         if session.source.manifest.probabilities:
             shares = scores.astype(np.float64).clip(1e-12, 1 - 1e-7)
             scores = np.log(shares / (1 - shares) if decisions.is_yes_or_no else shares)
-        logits[position] = np.nan_to_num(scores).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT).astype(np.float32)
+        logits[position] = np.nan_to_num(scores).clip(-LARGEST_LOGIT, LARGEST_LOGIT).astype(np.float32)
     return [logits[position] for position in sorted(logits)]
 
 
@@ -175,19 +176,22 @@ def _as_rows(logits: Array, decisions: Decisions) -> Array:
     return logits.reshape(-1, logits.shape[-1] if decisions.is_for_each_token else logits.size)
 
 
-def _fitting_rows(
+def fitting_rows(
     graph: ov.Model,
     features: Sequence[Symbol],
-    counted: Symbol | None,
-    mask: Symbol | None,
     model: Model,
     context: Context,
+    *,
+    counted: Symbol | None = None,
+    mask: Symbol | None = None,
+    most: int | None = None,
 ) -> tuple[list[list[Array]], Array, Array]:
     """Run the fitting samples, and return the rows of each of `features`, their float logits, and which of them count.
 
-    A row is an item, or a token if `counted` says which tokens count. Each feature's rows come in pieces.
+    A row is an item, or a token if `counted` says which tokens count. Each feature's rows come in pieces. No
+    more than `most` samples are run.
     """
-    answers = context.once(_float_logits)
+    answers = context.once(float_logits)[:most]
     marks = [] if counted is None else [counted, counted * 0 + 1 if mask is None else mask]
     engine = engine_for(graph, [*features, *marks], model, context)
     widths = sum(one.fixed_size(-1) or 0 for one in features)

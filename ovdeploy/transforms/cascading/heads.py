@@ -56,11 +56,9 @@ class Ridge:
         spread += _LEAST_SPREAD * spread.mean() + 1e-12
         rows -= centre
         rows /= spread
-        variances, axes = np.linalg.eigh((rows.T @ rows).astype(np.float64))
-        variances = variances.clip(0).astype(np.float32)
-        axes = axes.astype(np.float32)
+        variances, axes = _principal_axes(rows)
         bias = targets.mean(0)
-        coefficients, unseen = _ridge(rows @ axes, variances, targets - bias)
+        coefficients, unseen = _ridge(rows @ axes, variances, targets - bias, len(centre))
         directions = _main_directions(variances, axes, len(rows))
         return cls(centre, spread, axes @ coefficients, bias, directions), unseen + bias
 
@@ -94,12 +92,16 @@ class Head:
     is_yes_or_no: bool
 
     @classmethod
-    def fit(cls, features: Array, logits: Array, counted: Array, *, is_yes_or_no: bool) -> Head:
+    def fit(
+        cls, features: Array, logits: Array, counted: Array, *, is_yes_or_no: bool, favours_top: bool = False
+    ) -> Head:
         """Fit a head to the float model's `logits`, a row for each row of `features`.
 
-        `counted` marks the rows whose answers matter, on which the probabilities are calibrated.
+        `counted` marks the rows whose answers matter, on which the probabilities are calibrated. With `favours_top`,
+        the gaps between competing classes count for less the further they lie from the top.
         """
-        ridge, unseen = Ridge.fit(features, logits)
+        targets = -np.log1p(-log_softmax(logits, axis=1)) if favours_top and not is_yes_or_no else logits
+        ridge, unseen = Ridge.fit(features, targets)
         wanted, got = (_competing(one[counted], is_yes_or_no=is_yes_or_no) for one in (logits, unseen))
         scale = _best_factor(got, softmax(wanted))
         sharpness = _best_factor(got, np.eye(wanted.shape[1])[wanted.argmax(1)])
@@ -123,13 +125,67 @@ class Head:
         return logits, risk, distance
 
 
-def _ridge(rows: Array, variances: Array, targets: Array) -> tuple[Array, Array]:
+@dataclass(frozen=True)
+class OwnHead:
+    """Calibrates the logits that a cheap form of a model gives with the model's own last layer.
+
+    It treats all classes alike and keeps their order, so it holds for those that the data lacks too.
+
+    Attributes:
+        scale: The factor on the logits at which their probabilities come closest to the float model's.
+        shift: What is then added, so that the top logit is as high as the float model's.
+        sharpness: The factor on a margin that makes it the log odds of agreeing with the float model.
+        is_yes_or_no: Whether each logit is a decision of its own. Otherwise the highest is the answer.
+    """
+
+    scale: float
+    shift: float
+    sharpness: float
+    is_yes_or_no: bool
+
+    @classmethod
+    def fit(cls, given: Array, logits: Array, *, is_yes_or_no: bool) -> OwnHead:
+        """Calibrate the logits that were `given` to the float model's `logits` on the same samples."""
+        wanted, got = (_competing(one.astype(np.float32), is_yes_or_no=is_yes_or_no) for one in (logits, given))
+        scale = _best_factor(got, softmax(wanted))
+        shift = 0.0 if is_yes_or_no else float(wanted.max(1).mean() - scale * got.max(1).mean())
+        is_changed = got.argmax(1) != wanted.argmax(1)
+        best_two = -np.sort(-got, axis=1)[:, :2]
+        return cls(scale, shift, _best_factor(best_two, np.eye(2)[is_changed.astype(int)]), is_yes_or_no)
+
+    def nodes(self, given: Symbol) -> tuple[Symbol, Symbol]:
+        """Return the calibrated [batch, logits], and the expected number of answers that differ from the model's."""
+        if self.is_yes_or_no:
+            margins = given.apply(ops.absolute)
+        else:
+            best_two = given.top(2, 1)[0]
+            margins = best_two[:, :1] - best_two[:, 1:]
+        return given * self.scale + self.shift, (margins * -self.sharpness).apply(ops.sigmoid).sum(1)
+
+
+def _principal_axes(rows: Array) -> tuple[Array, Array]:
+    """Return the centred rows' sums of squares along their principal axes, in rising order, and those axes.
+
+    Rows that are fewer than their features have only as many axes as rows, which are far quicker to find.
+    """
+    is_wide = len(rows) < rows.shape[1]
+    variances, axes = np.linalg.eigh((rows @ rows.T if is_wide else rows.T @ rows).astype(np.float64))
+    variances = variances.clip(0).astype(np.float32)
+    axes = axes.astype(np.float32)
+    if is_wide:
+        # The axes along which the rows do not vary come out as good as zero, and so play no part.
+        axes = rows.T @ axes / np.sqrt(variances.clip(variances[-1] * 1e-6 + 1e-12))
+    return variances, axes
+
+
+def _ridge(rows: Array, variances: Array, targets: Array, features: int) -> tuple[Array, Array]:
     """Return the coefficients under the best penalty, and each row's prediction by a fit that left that row out.
 
-    The columns of `rows` are uncorrelated, and `variances` are their sums of squares.
+    The columns of `rows` are uncorrelated, and `variances` are their sums of squares. They were made of so many
+    `features`.
     """
     products = rows.T @ targets
-    shrinkages = np.stack([1 / (variances + penalty * len(variances)) for penalty in _PENALTIES])
+    shrinkages = np.stack([1 / (variances + penalty * features) for penalty in _PENALTIES])
     leverages = shrinkages @ np.square(rows).T + 1 / len(rows)
 
     def errors_under(number: int) -> Array:
@@ -160,6 +216,6 @@ def _best_factor(logits: Array, shares: Array) -> float:
 
 def _main_directions(variances: Array, axes: Array, rows: int) -> Array:
     """Return the axes of the largest variances, each scaled so that its square takes off what that variance excuses."""
-    count = max(min(_DIRECTIONS, rows // 8, len(variances) // 2), 1)
-    rest = variances[:-count].mean() if len(variances) > count else 0
+    count = max(min(_DIRECTIONS, rows // 8, len(axes) // 2), 1)
+    rest = variances[:-count].sum() / max(len(axes) - count, 1)
     return np.asarray(axes[:, -count:] * np.sqrt((1 - rest / variances[-count:].clip(1e-12)).clip(0)))

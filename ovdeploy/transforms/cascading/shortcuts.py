@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -31,9 +30,11 @@ from ovdeploy.graph.stages import cut_into_stages
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import exact_engine
 from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.simplifying.rewrites import simplified
 from ovdeploy.symbolic import Symbol
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.transforms.base import Context
+from ovdeploy.transforms.cascading.pictures import Pictures
 from ovdeploy.transforms.fitting_data import FittingData, size_of
 from ovdeploy.transforms.model import Model
 from ovdeploy.transforms.resizing import resampled_inputs
@@ -43,10 +44,14 @@ FULL_MODEL = "full"
 _MOST_SHORTCUTS = 3
 # Each shortcut adds mistakes and work, so it must take this share off the expected cost.
 _LEAST_GAIN = 0.03
-# The hardest input may cost this many times as much as without the cascade.
-_WORST_CASE = 1.3
+# The hardest input may cost this many times as much as without the cascade...
+_WORST_CASE = 1.39
+# ...or this many times as much as in plain INT8, whose cost is only estimated from the float graph.
+_WORST_CASE_OF_PLAIN_INT8 = 1.25
 # A row counts as unfamiliar if it is farther from the fitting data than this share of the search samples are.
 _FAMILIAR_SHARE = 0.98
+# The same, for how a picture looks.
+_USUAL_LOOK_SHARE = 0.99
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,14 @@ class Shortcut:
         answer: What stands for the model's output.
         risk: For each row, the chance that the answer differs from the float model's. Low risks leave first.
         distance: For each row, how unlike the fitting data it is, on any scale. None if that does not matter.
+        is_second_opinion: Whether it looks at the input anew, and so may be right where the model is wrong.
     """
 
     kind: str
     answer: Symbol
     risk: Symbol
     distance: Symbol | None = None
+    is_second_opinion: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class Route:
         stages: For each row of the search samples, the stage that answers it. The last is the full model.
         cost: The expected cost, as a share of the cost without a cascade.
         mistakes: How many answers of a sample the shortcuts expect to get wrong, on average.
+        risks: For each row, the risk at which it leaves. It is 0 for one that reaches the full model.
     """
 
     risk: float
@@ -83,6 +91,12 @@ class Route:
     stages: Array
     cost: float
     mistakes: float
+    risks: Array
+
+    @property
+    def leaves(self) -> Array:
+        """Whether each row of the search samples leaves early."""
+        return self.stages < len(self.taken)
 
 
 class ShortcutMaker(Protocol):
@@ -125,6 +139,17 @@ def is_worth_stages(model: Model, context: Context) -> bool:
     """Return whether the model takes so long in INT8 that even its worst case has room for a second stage."""
     feed = feed_for(model, context.session.feed, context)
     return cost_in_int8(model.graph, feed, context.session.settings.device).total * (_WORST_CASE - 1) > STAGE_COST
+
+
+def room_for_shortcuts(model: Model, context: Context) -> float:
+    """Return the share of a finished model's time that shortcuts may add to that of the hardest input."""
+    session = context.session
+    own = graph_cost(model.graph, feed_for(model, session.feed, context), session.settings.device).total
+    return max(_WORST_CASE, _WORST_CASE_OF_PLAIN_INT8 * context.once(_cost_of_plain_int8) / own) - 1
+
+
+def _cost_of_plain_int8(context: Context) -> float:
+    return cost_in_int8(simplified(context.source.graph), context.session.feed, context.session.settings.device).total
 
 
 def feed_for(model: Model, feed: Tensors, context: Context) -> Tensors:
@@ -176,18 +201,31 @@ class Shortcuts:
         self._without_spare = context.once(FittingData).uses_spare_samples
         self._full_answer = Symbol(graph.get_results()[0].input_value(0))
         self._distances = [one.risk * 0 if one.distance is None else one.distance for one in shortcuts]
-        pairs = zip(shortcuts, self._distances, strict=True)
-        groups = [[one.answer.port, one.risk.port, distance.port] for one, distance in pairs]
-        self._work = Work(graph, [*groups, [self._full_answer.port]], model, context)
+        self._strangeness = self._strangeness_of_pictures()
+        groups = [
+            [tensor.port for tensor in (one.answer, one.risk, distance, *self._strangeness)]
+            for one, distance in zip(shortcuts, self._distances, strict=True)
+        ]
+        self._stage_costs = self._affordable_choices(Work(graph, [*groups, [self._full_answer.port]], model, context))
         self._record()
 
     def route(self, risk: float) -> Route:
         """Return the cheapest way through the shortcuts, if rows leave at up to this risk. It may take none."""
-        count = len(self._shortcuts)
-        in_order = sorted(range(count), key=lambda number: self._work.so_far([number])[0])
-        choices = (own for size in range(_MOST_SHORTCUTS + 1) for own in itertools.combinations(in_order, size))
-        routes = (self._route(risk, taken) for taken in choices)
+        routes = (self.route_through(taken, risk) for taken in self._stage_costs)
         return min(routes, key=lambda route: route.cost * (1 + _LEAST_GAIN) ** len(route.taken))
+
+    def route_through(self, taken: tuple[int, ...], risk: float) -> Route:
+        """Return the way through the shortcuts that some route has taken, if rows leave at up to this risk."""
+        # A row that one shortcut finds unfamiliar takes no later one either.
+        leaves = (self._risks[list(taken)] <= risk) & np.logical_and.accumulate(self._is_familiar[list(taken)])
+        stages = np.vstack([leaves, np.ones(len(self._weights), bool)]).argmax(0)
+        cost = float(self._stage_costs[taken][stages] @ self._weights)
+        risks = np.vstack([self._risks[list(taken)], np.zeros(len(stages))])[stages, np.arange(len(stages))]
+        return Route(risk, taken, stages, cost, float(risks.sum()) / len(self._samples), risks)
+
+    def has_second_opinion(self, route: Route) -> bool:
+        """Return whether the first shortcut of a route looks at the input anew."""
+        return any(self._shortcuts[number].is_second_opinion for number in route.taken[:1])
 
     def scores(self, route: Route) -> PairedScores:
         """Return the scores that the cascade would get on the search samples."""
@@ -225,11 +263,33 @@ class Shortcuts:
         )
         return self._model.with_bundle(bundle)
 
+    def _strangeness_of_pictures(self) -> list[Symbol]:
+        """Return a list of how unusual each picture looks, which is empty if the model takes no pictures."""
+        pictures = Pictures.of(self._model.manifest)
+        if pictures is None:
+            return []
+        calls = self._context.once(FittingData).calls()
+        usual = (feed_for(self._model, call.inputs, self._context) for call in calls)
+        return [pictures.strangeness(Symbol(self._graph.input(0)), usual)]
+
+    def _affordable_choices(self, work: Work) -> dict[tuple[int, ...], Array]:
+        """Return each choice of shortcuts under which the hardest rows do not take too long, with its costs.
+
+        Those are the costs of a row that leaves at each stage, as shares of the cost without a cascade.
+        """
+        last = len(self._shortcuts)
+        whole = work.so_far([last])
+        worst = 1 + room_for_shortcuts(self._model, self._context)
+        in_order = sorted(range(last), key=lambda number: work.so_far([number])[0])
+        choices = (own for size in range(_MOST_SHORTCUTS + 1) for own in itertools.combinations(in_order, size))
+        costs = {own: (work.so_far([*own, last]) + STAGE_COST * np.arange(len(own) + 1)) / whole for own in choices}
+        return {taken: own for taken, own in costs.items() if own[-1] <= worst}
+
     def _record(self) -> None:
         """Run the model with all its shortcuts on the search samples, and keep what each of them gives."""
         count = len(self._shortcuts)
         answers = [*(one.answer for one in self._shortcuts), self._full_answer]
-        outputs = [*answers, *(one.risk for one in self._shortcuts), *self._distances]
+        outputs = [*answers, *(one.risk for one in self._shortcuts), *self._distances, *self._strangeness]
         engine = engine_for(self._graph, outputs, self._model, self._context)
         samples = self._evaluator.steering_samples if self._without_spare else self._evaluator.search_samples
         found: dict[int, tuple[Sample, list[Array], list[int]]] = {}
@@ -242,29 +302,21 @@ class Shortcuts:
         # For each sample, as [shortcut, row, ...]. A sample has several rows if it takes several calls.
         self._answers = [np.stack(arrays[: count + 1]) for _, arrays, _ in in_order]
         self._ends = np.cumsum([own.shape[1] for own in self._answers])
-        self._risks, distances = np.split(np.hstack([arrays[count + 1 :] for _, arrays, _ in in_order]), 2)
+        numbers = np.hstack([arrays[count + 1 :] for _, arrays, _ in in_order])
+        self._risks, distances, strangeness = np.split(numbers, [count, 2 * count])
         self._limits = np.nanquantile(distances, _FAMILIAR_SHARE, axis=1)
-        self._is_familiar = distances <= self._limits[:, None]
+        self._most_strangeness = np.array([np.nanquantile(own, _USUAL_LOOK_SHARE) for own in strangeness])
+        looks_usual = (strangeness <= self._most_strangeness[:, None]).all(0)
+        self._is_familiar = (distances <= self._limits[:, None]) & looks_usual
         # A longer text takes longer.
         sizes = [size for _, _, own in in_order for size in own]
         self._weights = np.divide(sizes, sum(sizes))
-
-    def _route(self, risk: float, taken: tuple[int, ...]) -> Route:
-        """Return the route through these shortcuts. Its cost is infinite if its hardest rows would take too long."""
-        last = len(self._shortcuts)
-        # A row that one shortcut finds unfamiliar takes no later one either.
-        leaves = (self._risks[list(taken)] <= risk) & np.logical_and.accumulate(self._is_familiar[list(taken)])
-        stages = np.vstack([leaves, np.ones(len(self._weights), bool)]).argmax(0)
-        costs = (self._work.so_far([*taken, last]) + STAGE_COST * np.arange(len(taken) + 1)) / self._work.so_far([last])
-        cost = float(costs[stages] @ self._weights) if costs[-1] <= _WORST_CASE else math.inf
-        risks = np.vstack([self._risks[list(taken)], np.zeros(len(stages))])
-        return Route(risk, taken, stages, cost, float(risks[stages, np.arange(len(stages))].sum()) / len(self._samples))
 
     def _stage_outputs(self, route: Route) -> list[dict[str, ov.Output]]:
         """Return the outputs of each stage by name, with new nodes for the test by which its rows leave."""
         name = self._model.manifest.signature.outputs[0].name
         outputs = []
-        gates = []
+        gates = [own <= most for own, most in zip(self._strangeness, self._most_strangeness, strict=True)]
         for number in route.taken:
             shortcut = self._shortcuts[number]
             if shortcut.distance is not None:

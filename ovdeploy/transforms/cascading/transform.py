@@ -12,6 +12,7 @@ from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.settings.fields import setting
 from ovdeploy.transforms.base import Context, Stage, Transform
+from ovdeploy.transforms.cascading.drafts import Drafts
 from ovdeploy.transforms.cascading.exits import Exits
 from ovdeploy.transforms.cascading.passages import PassageExits
 from ovdeploy.transforms.cascading.shortcuts import Shortcut, ShortcutMaker, Shortcuts, is_worth_stages
@@ -19,7 +20,7 @@ from ovdeploy.transforms.checks import share_below_one
 from ovdeploy.transforms.model import Model
 
 # A cascade chooses among the shortcuts of all of these.
-MAKERS: list[ShortcutMaker] = [Exits(), PassageExits()]
+MAKERS: list[ShortcutMaker] = [Drafts(), Exits(), PassageExits()]
 # The shortcuts of so many models are kept, since each holds a graph.
 _MODELS_KEPT = 2
 
