@@ -12,7 +12,8 @@ from scipy.ndimage import gaussian_filter
 import ovdeploy
 from ovdeploy import Predictor
 from ovdeploy.evaluation import cost
-from ovdeploy.transforms.cascading import shortcuts
+from ovdeploy.search.study import selection
+from ovdeploy.transforms.cascading import draft_graphs, shortcuts
 
 SIDE = 48
 COLOURS = np.float32([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])
@@ -24,6 +25,8 @@ def _stages_are_free():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shortcuts, "STAGE_COST", 0)
         patch.setattr(cost, "STAGE_COST", 0)
+        # No test here reads the runtime settings that tuning would find.
+        patch.setattr(selection, "_tuned", lambda *_: None)
         yield
 
 
@@ -55,18 +58,21 @@ class NearestColour(torch.nn.Module):
         return self.last(self.pool(x).flatten(1)).softmax(1)
 
 
+def saved_as_onnx(model, path):
+    example = (torch.zeros(2, 3, SIDE, SIDE),)
+    torch.onnx.export(model.eval(), example, path, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, dynamo=False)
+    return path
+
+
 @pytest.fixture(scope="module")
 def onnx_file(store):
-    path = store / "colours.onnx"
-    example = (torch.zeros(2, 3, SIDE, SIDE),)
-    torch.onnx.export(NearestColour().eval(), example, path, input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
-    return path
+    return saved_as_onnx(NearestColour(), store / "colours.onnx")
 
 
 @pytest.fixture(scope="module")
 def optimized(onnx_file, store):
     """The data lacks the last class, so only the model's own last layer may answer."""
-    rows = pictures(420, 1, classes=(0, 1, 2))
+    rows = pictures(320, 1, classes=(0, 1, 2))
     np.save(store / "three-colours.npy", rows[Predictor(onnx_file)(rows).argmax(1) != 3])
     options = {"search": {"dropped_blocks": 0}, "confidence": 0.5, "drop": 0.02, "max_trials": 1}
     return ovdeploy.optimize(onnx_file, store / "three-colours.npy", output=store / "with-draft.ov", **options)
@@ -123,7 +129,7 @@ def pinned(model, rows, risk):
 
 
 def test_with_every_class_a_head_answers_before_the_drafts_last_block(onnx_file):
-    cascade = pinned(onnx_file, pictures(240, 5), 0.1)
+    cascade = pinned(onnx_file, pictures(160, 5), 0.1)
     kinds = [node.get_type_name() for node in cascade.read_graphs()["draft_1"].get_ops()]
     assert "Interpolate" in kinds and kinds.count("Convolution") < 5
     rows = pictures(200, 6)
@@ -131,19 +137,22 @@ def test_with_every_class_a_head_answers_before_the_drafts_last_block(onnx_file)
     assert early > 0.6 and np.mean(got.argmax(1) != Predictor(onnx_file)(rows).argmax(1)) < 0.05
 
 
-def test_a_vision_transformers_draft_has_a_smaller_image_and_merged_tokens():
+def test_a_vision_transformers_draft_has_a_smaller_image_and_merged_tokens(monkeypatch):
     import timm
 
+    # In so small a model, much of the time does not shrink with the tokens.
+    monkeypatch.setattr(shortcuts, "_WORST_CASE", 2)
+    monkeypatch.setattr(draft_graphs, "_MOST_WORK", 1)
     torch.manual_seed(0)
-    model = timm.models.VisionTransformer(SIDE, 4, num_classes=40, embed_dim=64, depth=4, num_heads=2).eval()
+    model = timm.models.VisionTransformer(SIDE, 4, num_classes=40, embed_dim=64, depth=3, num_heads=2).eval()
     model.head.weight.data *= 20
-    bundle = ovdeploy.export(model, torch.zeros(2, 3, SIDE, SIDE), task="classification", output="vit.ov")
-    rows = pictures(200, 7)
+    bundle = saved_as_onnx(model, "vit.onnx")
+    rows = pictures(140, 7)
     # With less grain, what the smaller image lacks hardly matters.
     rows = (rows + 9 * rows.mean((2, 3), keepdims=True)) / 10
-    cascade = pinned(bundle, rows[:160], 0.3)
+    cascade = pinned(bundle, rows[:100], 0.3)
     kinds = {node.get_type_name() for node in cascade.read_graphs()["draft_1"].get_ops()}
     assert {"Interpolate", "FakeQuantize", "TopK"} <= kinds
     assert any("token_merging" in node.get_friendly_name() for node in cascade.read_graphs()["draft_1"].get_ops())
-    got, early = run(cascade, rows[160:])
-    assert early > 0.5 and np.mean(got.argmax(1) != Predictor(bundle)(rows[160:]).argmax(1)) < 0.2
+    got, early = run(cascade, rows[100:])
+    assert early > 0.5 and np.mean(got.argmax(1) != Predictor(bundle)(rows[100:]).argmax(1)) < 0.2

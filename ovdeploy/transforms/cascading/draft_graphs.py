@@ -63,8 +63,10 @@ class _CalibrationData:
 def draft_graphs(model: Model, pictures: Pictures, context: Context) -> list[DraftGraph]:
     """Return the drafts that are worth a try, the costliest first; or raise InputError with why there are none."""
     device = context.session.settings.device
-    whole = graph_cost(model.graph, feed_for(model, context.session.feed, context), device).total
-    most = whole * min(room_for_shortcuts(model, context), _MOST_WORK)
+    feed = feed_for(model, context.session.feed, context)
+    whole = graph_cost(model.graph, feed, device).total
+    added = pictures.added_nodes(model.graph.input(0), (pictures.size[0] // 2, pictures.size[1] // 2))
+    most = whole * min(room_for_shortcuts(model, context), _MOST_WORK) - graph_cost(added, feed, device).total
     if not context.once(_is_mergeable):
         return _smaller(model, pictures, most, context)
     if context.once(_cost_of_merged) > most:

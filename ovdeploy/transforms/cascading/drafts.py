@@ -29,14 +29,12 @@ from ovdeploy.transforms.cascading.exits import (
     float_logits,
 )
 from ovdeploy.transforms.cascading.heads import Head, OwnHead
-from ovdeploy.transforms.cascading.pictures import Pictures
+from ovdeploy.transforms.cascading.pictures import VIEWS, Pictures
 from ovdeploy.transforms.cascading.places import Place, find_places
 from ovdeploy.transforms.cascading.shortcuts import Shortcut, Work
 from ovdeploy.transforms.model import Model
 
-# The shares of an image's sides that a draft may see. Cutting off the rim keeps objects nearer to their usual size.
-_VIEWS = (1.0, 6 / 7)
-# So many samples choose between those.
+# So many samples choose how much of an image the drafts see.
 _SAMPLES_FOR_THE_VIEW = 128
 # The model's own last layer needs only a few numbers fitted, for which the first are enough and the second plenty.
 _LEAST_SAMPLES = 32
@@ -112,9 +110,9 @@ def _logits_of(hung: ov.Model, model: Model, context: Context) -> Symbol:
 
 def _best_view(draft: DraftGraph, pictures: Pictures, graph: ov.Model, model: Model, context: Context) -> float:
     """Return the view in which a draft's logits are most like the float model's. Its few mistakes would not tell."""
-    logits = [_logits_of(_hung_on(graph, draft, pictures, view), model, context) for view in _VIEWS]
+    logits = [_logits_of(_hung_on(graph, draft, pictures, view), model, context) for view in VIEWS]
     rows, wanted, _ = fitting_rows(graph, logits, model, context, most=_SAMPLES_FOR_THE_VIEW)
-    return _VIEWS[int(np.argmax([_likeness(np.concatenate(pieces), wanted) for pieces in rows]))]
+    return VIEWS[int(np.argmax([_likeness(np.concatenate(pieces), wanted) for pieces in rows]))]
 
 
 def _likeness(logits: Array, wanted: Array) -> float:

@@ -17,6 +17,8 @@ from ovdeploy.signature import Array, Tensors
 from ovdeploy.symbolic import Symbol, concatenate
 from ovdeploy.transforms.resizing import Size
 
+# The shares of an image's sides that a draft may see. Cutting off the rim keeps objects nearer to their usual size.
+VIEWS = (1.0, 6 / 7)
 # A tensor without preprocessing counts as a picture if it has at most so many channels, and sides of at least so many.
 _MOST_CHANNELS = 4
 _LEAST_SIDE = 8
@@ -88,6 +90,12 @@ class Pictures:
         whitened = (centred[:, :, None] * _whitening(traits)).sum(1)
         distance: Symbol = (whitened * whitened).sum(1)
         return distance
+
+    def added_nodes(self, port: ov.Output, size: Size) -> ov.Model:
+        """Return a graph of what a draft of this size adds to a model's input `port`, so that it can be costed."""
+        parameter = ops.parameter(port.get_partial_shape(), port.get_element_type())
+        outputs = self.shrunk(Symbol(parameter), size, VIEWS[-1]), self._traits(Symbol(parameter))
+        return ov.Model([ops.result(one.port) for one in outputs], [parameter])
 
     def _measured(self, pixels: Symbol, calls: Iterable[Tensors]) -> Array:
         """Return a row of traits for each of the first calls."""
