@@ -146,7 +146,7 @@ def test_a_vision_transformers_draft_has_a_smaller_image_and_merged_tokens(monke
     torch.manual_seed(0)
     model = timm.models.VisionTransformer(SIDE, 4, num_classes=40, embed_dim=64, depth=3, num_heads=2).eval()
     model.head.weight.data *= 20
-    bundle = saved_as_onnx(model, "vit.onnx")
+    bundle = saved_as_onnx(torch.nn.Sequential(model, torch.nn.Softmax(1)), "vit.onnx")
     rows = pictures(140, 7)
     # With less grain, what the smaller image lacks hardly matters.
     rows = (rows + 9 * rows.mean((2, 3), keepdims=True)) / 10

@@ -66,7 +66,7 @@ class SecondOpinions:
         if scores.fault or len(scores.top_classes) != len(route.stages):
             return False
         is_changed = np.array([before.best != after.best for before, after in scores.top_classes])
-        return np.count_nonzero(is_changed & route.leaves) >= _LEAST_CHANGES
+        return int(np.count_nonzero(is_changed & route.leaves)) >= _LEAST_CHANGES
 
     def drop(self, route: Route, scores: PairedScores, of_base: float) -> float:
         """Return the expected drop of a cascade with this route and these scores, whose base alone loses `of_base`."""

@@ -120,7 +120,7 @@ def _likeness(logits: Array, wanted: Array) -> float:
     first, second = (one.astype(np.float64) for one in (logits, wanted))
     if wanted.shape[1] > 1:
         first, second = (one - one.mean(1, keepdims=True) for one in (first, second))
-    return float(np.vdot(first, second) / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-30))
+    return float(np.vdot(first, second) / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-30))
 
 
 def _places_for_heads(hung: ov.Model, model: Model, context: Context) -> list[Place]:
