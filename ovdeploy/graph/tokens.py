@@ -329,6 +329,10 @@ def _after_reshape(tokens: TokenAxis, count: int, before: Shape, after: Shape) -
 
 
 def _integers(value: ov.Output) -> list[int]:
-    """Return the integers in a constant, or an empty list for a value that is computed."""
+    """Return the integers in a constant or a fixed range, or an empty list for a value that is computed."""
+    # OpenVINO reads the axes of an ONNX file's layer norm as a range.
+    if value.get_node().get_type_name() == "Range":
+        bounds = [_integers(bound) for bound in value.get_node().input_values()]
+        return list(range(*(bound[0] for bound in bounds))) if all(bounds) else []
     stored = stored_constant(value.get_node())
     return [] if stored is None else [int(number) for number in np.ravel(stored.data)]
