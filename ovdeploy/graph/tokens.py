@@ -270,8 +270,9 @@ class VisionTransformer:
 
     def _is_even(self, value: ov.Output, axes: TokenAxes) -> bool:
         """Return whether a tensor without tokens is broadcast along these axes, and so is the same for every token."""
-        shape = self.shape_of(value)
-        return key_of(value) in self._shapes and all(-t.axis > len(shape) or shape[t.axis] == 1 for t in axes)
+        # Working out the shapes merges nodes that compute the same, so one of those may be missing.
+        shape = tuple(value.shape) if value.partial_shape.is_static else self._shapes.get(key_of(value))
+        return shape is not None and all(-t.axis > len(shape) or shape[t.axis] == 1 for t in axes)
 
     def _tokens_read(self, node: ov.Node) -> int:
         """Return how many leading tokens a Gather node needs: 1 if it picks only token 0, such as the class token.
