@@ -147,12 +147,12 @@ def test_a_vision_transformers_draft_has_a_smaller_image_and_merged_tokens(monke
     model = timm.models.VisionTransformer(SIDE, 4, num_classes=40, embed_dim=64, depth=3, num_heads=2).eval()
     model.head.weight.data *= 20
     bundle = saved_as_onnx(torch.nn.Sequential(model, torch.nn.Softmax(1)), "vit.onnx")
-    rows = pictures(140, 7)
+    rows = pictures(172, 7)
     # With less grain, what the smaller image lacks hardly matters.
     rows = (rows + 9 * rows.mean((2, 3), keepdims=True)) / 10
-    cascade = pinned(bundle, rows[:100], 0.3)
+    cascade = pinned(bundle, rows[:132], 0.3)
     kinds = {node.get_type_name() for node in cascade.read_graphs()["draft_1"].get_ops()}
     assert {"Interpolate", "FakeQuantize", "TopK"} <= kinds
     assert any("token_merging" in node.get_friendly_name() for node in cascade.read_graphs()["draft_1"].get_ops())
-    got, early = run(cascade, rows[100:])
-    assert early > 0.5 and np.mean(got.argmax(1) != Predictor(bundle)(rows[100:]).argmax(1)) < 0.2
+    got, early = run(cascade, rows[132:])
+    assert early > 0.5 and np.mean(got.argmax(1) != Predictor(bundle)(rows[132:]).argmax(1)) < 0.2

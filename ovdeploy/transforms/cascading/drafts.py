@@ -59,7 +59,7 @@ class Drafts:
     def require_data(self, context: Context) -> None:
         """Raise InputError if there are too few samples to tell how sure a draft must be."""
         if len(context.once(float_logits)) < _LEAST_SAMPLES:
-            raise InputError(f"drafts need {_LEAST_SAMPLES} samples or more to be fitted to, without labels")
+            raise InputError(f"drafts need {_LEAST_SAMPLES} samples to be fitted to; --calibration-data takes more")
 
     def make(self, graph: ov.Model, model: Model, context: Context) -> list[Shortcut]:
         pictures = Pictures.of(model.manifest)
