@@ -72,7 +72,7 @@ class _Predictor(Predictor):
 
     def run_for_answers(self, inputs: Tensors) -> Tensors:
         """Run the model, and return only the outputs that its task decodes."""
-        return self._answering()(inputs)
+        return self._loaded().for_items(inputs)
 
 
 @dataclass(frozen=True)
