@@ -126,6 +126,7 @@ class Scorer:
         self._errors = _OutputErrors(metric)
         self._settings = settings
         self._indices = shuffled(len(data))
+        self._signature = reference.signature
         self._scorer = PairedScorer(reference, data, replace(metric, record=self._errors.record))
         # Run in random order, so that the outputs kept are of every class; summed in the data's own.
         self.float_scores = self._scorer.baseline(self._indices)
@@ -166,7 +167,7 @@ class Scorer:
 
     def _measure(self, variant: Variant, level: Level) -> tuple[float, float, float]:
         """Return the metric, the drop and the output error of one variant at one level."""
-        engine = Engine(variant.build(level), self._scorer.reference.signature, self._settings)
+        engine = Engine(variant.build(level), self._signature, self._settings)
         scores = self._scorer.compare(engine, self._indices, "Scoring")
         outputs = self._errors.take()[: len(self._float_outputs)]
         return scores.achieved, scores.drop, self._task.distance(self._float_outputs[: len(outputs)], outputs)

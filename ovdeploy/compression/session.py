@@ -61,6 +61,8 @@ class CompressionSession(SessionInputs):
     def timings(self, bundles: Sequence[Bundle], seconds: float, mode: str = "latency") -> list[Timing]:
         """Time the bundles in alternating turns, on different real samples if there are any."""
         device = self.settings.device
+        if self.has_data:
+            self.evaluator.release_reference()
         return time_bundles(bundles, self.timed_feeds, self.resized_for, device=device, seconds=seconds, mode=mode)
 
     def speed_of(self, bundle: Bundle, seconds: float, mode: str = "latency") -> tuple[Speed, Timing, bool]:

@@ -34,6 +34,7 @@ from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.several_graphs import ModelEngine, engine_of
+from ovdeploy.runtime.towers import towers_of
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.abilities import Embeds, Ranks
 from ovdeploy.tasks.base import Task
@@ -131,7 +132,8 @@ class Evaluator:
         self.signature = source.signature
         self.data = split.data
         self.calibration = split.calibration
-        self.reference = _float_engine(source, device)
+        self._device = device
+        self._reference: ModelEngine | None = _float_engine(source, device)
         indices = split.outside_calibration
         some = list(self.data.subset(indices[:SAMPLES_TO_SEE]))
         self.metric = resolve_metric(metric, source.manifest, some, lower_is_better=lower_is_better)
@@ -154,11 +156,28 @@ class Evaluator:
         self.baseline_seconds = time.monotonic() - started + seconds_saved(self.reference)
         warn_of_truncation(self._baseline.truncated.values(), "sample(s)")
         require_meaningful_baseline(self._baseline, budget)
-        if source.size_bytes > LARGE_MODEL_BYTES:
-            # The engine now holds kernels and buffers for every shape in the data, and has little left to do.
-            self.reference = _float_engine(source, device)
-            self._scorer.replace_reference(self.reference)
-            release_memory()
+        self.release_reference()
+
+    @property
+    def reference(self) -> ModelEngine:
+        """The float model's engine, which is compiled again if it was released."""
+        if self._reference is None:
+            self._reference = _float_engine(self.source, self._device)
+            if self.source is self._original:
+                self._scorer.reference = self._reference
+        return self._reference
+
+    def release_reference(self) -> None:
+        """Free a large float model's engine until it is needed again. It takes twice the memory of its weights.
+
+        The engine of a model with further towers stays, since candidates are scored with those.
+        """
+        if self._reference is None or self.source.size_bytes <= LARGE_MODEL_BYTES or towers_of(self._reference):
+            return
+        self._reference = None
+        if self.source is self._original:
+            self._scorer.reference = None
+        release_memory()
 
     @property
     def tests_used(self) -> int:
@@ -191,7 +210,7 @@ class Evaluator:
         other.calibration = calibration
         other._split = dataclasses.replace(self._split, data=data, calibration=calibration)
         other.task = Task.of(dataclasses.replace(source.manifest, task=self.task.manifest.task))
-        other.reference = _float_engine(source, self.reference.device)
+        other._reference = _float_engine(source, self._device)
         other._scorer = copy.copy(self._scorer)
         other._scorer.data = data if scored is None else scored
         return other
@@ -405,7 +424,11 @@ class Evaluator:
         """Return whether a held-out test is left, and has enough samples to confirm a model with a very small drop."""
         if not self.tests_left:
             return False
-        unchanged = self._scorer.compare(self.reference, self._split.held_out, "")
+        held_out = self._split.held_out
+        is_original = self.source is self._original
+        unchanged = (
+            self._scorer.unchanged(held_out) if is_original else self._scorer.compare(self.reference, held_out, "")
+        )
         verdict = self.budget.judge(unchanged, self._tests.used)
         return not verdict.doubts and verdict.drop_bound <= _MOST_FOR_CHANCE * verdict.allowed_drop
 

@@ -207,22 +207,25 @@ class PairedScorer:
         self, reference: Runner, data: Indexed, metric: Metric, task: Task | None = None, groups: Array | None = None
     ) -> None:
         """Take the float model and the data. `groups` numbers each sample's group, where some are related."""
-        self.reference = reference
+        # Its owner may set it to None, or to another engine of the same model, once it has scored every sample.
+        self.reference: Runner | None = reference
         self.data = data
         self.metric = metric
         self._task = task
         self._groups = groups
+        self._baseline = Scores(metric, task)
         self._scores = weakref.WeakKeyDictionary[Runner, Scores]()
         # The targets that the float model's outputs stand for, by the metric's name and the sample.
         self._imitated: dict[tuple[str, int], Any] = {}
 
     def baseline(self, indices: Sequence[int], title: str = "Scoring the float model") -> Scores:
-        return self._score(self.reference, indices, title)
+        """Return the float model's scores, which cover the samples at `indices`."""
+        return self._baseline if self.reference is None else self._score(self.reference, indices, title)
 
-    def replace_reference(self, engine: Runner) -> None:
-        """Use another engine of the same float model from now on, with the scores that the old one gave."""
-        self._scores[engine] = self._scores.pop(self.reference)
-        self.reference = engine
+    def unchanged(self, indices: Sequence[int]) -> PairedScores:
+        """Return the scores of a model that gives exactly the float model's outputs."""
+        baseline = self.baseline(indices)
+        return self._paired(baseline, baseline, indices)
 
     def for_other_model(self, data: Indexed, metric: Metric, task: Task | None) -> PairedScorer:
         """Return a scorer for a model that takes the samples as `data` has them, and whose outputs are read otherwise.
@@ -267,14 +270,15 @@ class PairedScorer:
         )
 
     def _score(self, model: Runner, indices: Sequence[int], title: str) -> Scores:
-        scores = self._scores.setdefault(model, Scores(self.metric, self._task))
+        is_reference = model is self.reference
+        scores = self._baseline if is_reference else self._scores.setdefault(model, Scores(self.metric, self._task))
         missing = [index for index in indices if index not in scores.records]
         running = run_over(model, self.data.subset(missing), self.reference)
         scored = journal.track(running, title, len(missing)) if missing else ()
         for position, sample, outputs in scored:
             for own in scores.with_unscored():
                 key = own.metric.name, missing[position]
-                if own.metric.imitate and model is self.reference:
+                if own.metric.imitate and is_reference:
                     self._imitated[key] = own.metric.imitate(outputs, sample)
                 own.add(missing[position], outputs, sample, self._imitated.get(key))
         return scores

@@ -78,8 +78,11 @@ class Int8(Transform):
         scope = context.scope
         if model.float_patterns:
             scope = dataclasses.replace(scope, ignore=[*scope.patterns, *model.float_patterns])
+        # Calibration takes the most memory of any step, and needs neither float engine.
+        context.session.evaluator.release_reference()
         evaluator = context.session.evaluator_from(model.stored.bundle)
         context.supervisor.check_in_float(evaluator)
+        evaluator.release_reference()
         with journal.muted():
             backend = _backend(model, evaluator, scope, context)
         if self.settings.keys() <= {"repair"}:

@@ -1,5 +1,7 @@
 """`optimize` removes a transformer's heads and neurons, from a graph alone and with no labels."""
 
+import gc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,11 @@ from torch import nn
 
 import ovdeploy
 from ovdeploy.data.related import fingerprint
+from ovdeploy.evaluation import evaluator
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.graph.layers import weighted_layers
 from ovdeploy.pruning import kept_survey
+from ovdeploy.search.study.supervisor import TrialSupervisor
 from ovdeploy.transforms import unit_pruner
 
 SHAPE = (12, 16)
@@ -83,10 +87,10 @@ def test_no_score_is_taken_on_a_sample_that_was_fitted_to(onnx_file, monkeypatch
         assert sources == {"calibration_data" if extra else "data": len(calls)}
         return calls, sources
 
-    def scoring(evaluator, model, **options):
-        scores = search_scores(evaluator, model, **options)
+    def scoring(own, model, **options):
+        scores = search_scores(own, model, **options)
         if fitted:
-            scored.update(map(fingerprint, evaluator.data.subset([*scores.indices, *evaluator._split.held_out])))
+            scored.update(map(fingerprint, own.data.subset([*scores.indices, *own._split.held_out])))
         return scores
 
     fitting_calls, search_scores = unit_pruner.fitting_calls, Evaluator.search_scores
@@ -122,6 +126,32 @@ def test_a_later_run_reuses_the_survey_and_the_fit_and_gives_the_same_model(onnx
     assert not pruned(0.3, seed=1)
     monkeypatch.setattr(kept_survey, "refit", None)
     assert pruned(0.15) == milder
+
+
+def test_a_large_models_float_engine_is_freed_between_steps_and_the_result_stays(onnx_file, monkeypatch):
+    def outcome():
+        options = {"task": "classification", "drop": 0.2, "search": {"pruned_work": 0.3}, "max_trials": 1}
+        result = ovdeploy.optimize(onnx_file.parent, sequences(200, seed=0), output="out.ov", **options)
+        return result.method, result.drop, result.drop_interval, Path("out.ov/model.bin").read_bytes()
+
+    def watched(*arguments):
+        engine = float_engine(*arguments)
+        engines.add(engine)
+        return engine
+
+    def calibrate(*arguments, **options):
+        gc.collect()
+        alive.append(len(engines))
+        return usual_calibrate(*arguments, **options)
+
+    usual = outcome()
+    engines, alive = weakref.WeakSet(), []
+    float_engine, usual_calibrate = evaluator._float_engine, TrialSupervisor.calibrate
+    monkeypatch.setattr(evaluator, "LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr(evaluator, "_float_engine", watched)
+    monkeypatch.setattr(Evaluator, "rough_distance", lambda own, model: own.distance(model).divergence)
+    monkeypatch.setattr(TrialSupervisor, "calibrate", calibrate)
+    assert outcome() == usual and alive == [0]
 
 
 def test_ignored_layers_keep_their_units(onnx_file):
