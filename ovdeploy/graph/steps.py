@@ -6,6 +6,7 @@ to know nothing of state. It is added only when the graph is compiled to run.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 
 import numpy as np
@@ -21,8 +22,7 @@ from ovdeploy.symbolic import Symbol
 
 # Attention takes [batch, heads, tokens, channels].
 _TOKEN_AXIS = 2
-# Begins the name of a state that has an entry for each token so far.
-_GROWING = "growing "
+_OPTIONS = "runtime_options"
 
 
 def step_of(inputs: Tensors, stepped: Collection[str], step: int) -> Tensors:
@@ -35,15 +35,22 @@ def stepping_nodes(model: ov.Model, stepped: Collection[str]) -> set[str]:
     return set().union(*(descendants(model, model.input(name).get_node()) for name in stepped))
 
 
-def with_state(model: ov.Model, stepped: Collection[str]) -> ov.Model:
-    """Return a copy of a causal graph whose `stepped` inputs hold one token, and which remembers the earlier ones.
+def in_steps(model: ov.Model, stepped: Collection[str]) -> tuple[ov.Model, ov.Model]:
+    """Divide a causal graph into its prelude, which runs once for a sequence, and the graph for one step.
 
-    Attention among the tokens adds each one's key and value to a state. Attention to something else, such as an
-    encoder's output, computes its keys and values at the first step, and keeps them.
+    The prelude takes the inputs that are not `stepped`, such as an encoder's output, and gives the keys and values that
+    follow from them. A step takes one token of each `stepped` input, and then those. It adds its own token's keys and
+    values to a state.
+
+    OpenVINO could compute the prelude as a state's first value. But the CPU plugin then corrupts its memory when
+    sequences of different lengths take turns on one compiled model.
     """
     model = model.clone()
     model.reshape({name: ov.PartialShape([1, 1]) for name in stepped})
     stepping = stepping_nodes(model, stepped)
+    # What the prelude gives, with the step's input for each.
+    handed: dict[ov.Output, ov.Node] = {}
+    states: list[ov.Node] = []
     for node in model.get_ordered_ops():
         if node.get_type_name() != ATTENTION or node.get_name() not in stepping:
             continue
@@ -52,18 +59,27 @@ def with_state(model: ov.Model, stepped: Collection[str]) -> ov.Model:
         is_among_tokens = keys.get_node().get_name() in stepping
         if mask_and_scale or is_among_tokens != node.get_attributes()["causal"]:
             raise InputError(f"The attention '{name}' cannot run a token at a time. Export the model again.")
-        keep = _growing if is_among_tokens else _computed_once
-        mixed = _attention(query, keep(keys, f"{name}/keys", model), keep(values, f"{name}/values", model), name)
-        reroute(node.output(0).get_target_inputs(), mixed)
-    model.validate_nodes_and_infer_types()
-    return model
+        if is_among_tokens:
+            states += [_growing(keys, f"{name}/keys"), _growing(values, f"{name}/values")]
+            keys, values = (state.input_value(0) for state in states[-2:])
+        else:
+            handed |= {one: ops.parameter(one.get_partial_shape(), one.get_element_type()) for one in (keys, values)}
+            keys, values = (handed[one].output(0) for one in (keys, values))
+        reroute(node.output(0).get_target_inputs(), _attention(query, keys, values, name))
+    inputs = model.get_parameters()
+    prelude = ov.Model(list(handed), inputs[len(stepped) :], "prelude")
+    step = ov.Model(model.get_results(), states, [*inputs[: len(stepped)], *handed.values()], "step")
+    # These say how the device is to treat integer weights.
+    options = model.get_rt_info(_OPTIONS).astype(dict) if model.has_rt_info(_OPTIONS) else {}
+    for graph, name in itertools.product((prelude, step), options):
+        graph.set_rt_info(model.get_rt_info([_OPTIONS, name]).astype(str), [_OPTIONS, name])
+    return prelude, step
 
 
 def shorten_state(request: ov.InferRequest, count: int) -> None:
-    """Make a request of a graph that `with_state` gave forget its last `count` tokens."""
+    """Make a request of the graph for one step forget its last `count` tokens."""
     for variable in request.query_state():
-        if variable.name.startswith(_GROWING):
-            variable.state = ov.Tensor(variable.state.data[:, :, :-count].copy())
+        variable.state = ov.Tensor(variable.state.data[:, :, :-count].copy())
 
 
 def _attention(query: ov.Output, keys: ov.Output, values: ov.Output, name: str) -> ov.Output:
@@ -77,29 +93,13 @@ def _attention(query: ov.Output, keys: ov.Output, values: ov.Output, name: str) 
     return ops.matmul(scores.apply(ops.softmax, 3).port, values, False, False, name=name).output(0)
 
 
-def _growing(new: ov.Output, name: str, model: ov.Model) -> ov.Output:
-    """Add a state to `model` that collects `new` from every step, and return what it holds with this step's."""
+def _growing(new: ov.Output, name: str) -> ov.Node:
+    """Return the node that stores a state which collects `new` from every step. Its input has them all so far."""
     batch, heads, _, channels = new.get_shape()
-    variable = _variable(_GROWING + name, ov.PartialShape([batch, heads, -1, channels]), model)
-    earlier = ops.read_value(ops.constant(np.zeros((batch, heads, 0, channels), np.float32)), variable)
-    joined = ops.concat([earlier, new], _TOKEN_AXIS)
-    model.add_sinks([ops.assign(joined, variable)])
-    return joined.output(0)
-
-
-def _computed_once(tensor: ov.Output, name: str, model: ov.Model) -> ov.Output:
-    """Add a state to `model` that holds `tensor` from the first step on, and return what it holds."""
-    variable = _variable(name, tensor.get_partial_shape(), model)
-    kept = ops.read_value(tensor, variable)
-    model.add_sinks([ops.assign(kept, variable)])
-    return kept.output(0)
-
-
-def _variable(name: str, shape: ov.PartialShape, model: ov.Model) -> Variable:
     facts = VariableInfo()
     facts.variable_id = name
-    facts.data_shape = shape
+    facts.data_shape = ov.PartialShape([batch, heads, -1, channels])
     facts.data_type = ov.Type.f32
     variable = Variable(facts)
-    model.add_variables([variable])
-    return variable
+    earlier = ops.read_value(ops.constant(np.zeros((batch, heads, 0, channels), np.float32)), variable)
+    return ops.assign(ops.concat([earlier, new], _TOKEN_AXIS), variable)

@@ -33,6 +33,7 @@ class Build:
         for_any_batch: Builds the model with that axis free again, or gives None if it cannot.
         squeezed: The outputs that lost their batch axis to a squeeze().
         other_shapes: The model as compiled for each of its signature's other shapes.
+        prelude: Where this is one step of a causal graph, the part of that graph which runs once for a sequence.
     """
 
     compiled: ov.CompiledModel
@@ -44,6 +45,7 @@ class Build:
     for_any_batch: Callable[[], Build | None] | None = None
     squeezed: frozenset[str] = frozenset()
     other_shapes: Mapping[tuple[int, ...], Build] = field(default_factory=dict)
+    prelude: Build | None = None
 
     @property
     def inference_precision(self) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy.errors import InputError
-from ovdeploy.graph.steps import step_of, with_state
+from ovdeploy.graph.steps import in_steps, step_of
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.builds import Build, at_other_shape, compile_graph, on_first_device
 from ovdeploy.runtime.devices import Settings
@@ -32,13 +32,16 @@ from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 _Running = deque[tuple[InferRequest, Callable[[], list[Array]], Callable[[], object]]]
 
 
-def _compile_unless_npu(model: ov.Model, settings: Settings, device: str) -> Build:
+def _compile_unless_npu(model: ov.Model, signature: Signature, settings: Settings, device: str) -> Build:
     if devices.kind_of(device) == "NPU":
         raise InputError(
             "An NPU has no f32 arithmetic and does not show its layers, so only evaluate, benchmark, predict and serve "
             "run on one. Leave out --device. To quantize for an NPU, pass --target-device npu."
         )
-    return compile_graph(model, device, settings)
+    if not signature.stepped:
+        return compile_graph(model, device, settings)
+    prelude, step = (compile_graph(part, device, settings) for part in in_steps(model, signature.stepped))
+    return dataclasses.replace(step, prelude=prelude)
 
 
 class Engine:
@@ -55,8 +58,9 @@ class Engine:
         if isinstance(model, Build):
             self.build = model
         else:
-            graph = with_state(model, signature.stepped) if signature.stepped else model
-            self.build = on_first_device(settings.device, lambda device: _compile_unless_npu(graph, settings, device))
+            self.build = on_first_device(
+                settings.device, functools.partial(_compile_unless_npu, model, signature, settings)
+            )
         self.signature = signature
         self.compiled = self.build.compiled
         self.device = self.build.device
@@ -65,6 +69,7 @@ class Engine:
         self._batch = 1 if self.build.squeezed else self.build.batch or signature.fixed_batch
         self._check = InputChecker(signature, any_batch=self._batch is not None, narrow_integers=True)
         self._pool = Pool(self.build)
+        self._prelude_pool = Pool(self.build.prelude) if self.build.prelude else None
         self._usual: tuple[tuple[int, ...], np.dtype[Any]] | None = None
         self._any_batch_pool: Pool | None = None
         self._build_any_batch = self.build.for_any_batch
@@ -127,8 +132,12 @@ class Engine:
     @contextlib.contextmanager
     def sequence(self, constant: Tensors) -> Iterator[Steps]:
         """Begin a sequence on a causal graph, and yield what runs its steps. `constant` has the inputs that stay."""
+        assert self._prelude_pool is not None
+        request = self._prelude_pool.take()
+        handed = request.run([constant[spec.name] for spec in self.signature.inputs[len(self.signature.stepped) :]])
+        request.idle.append(request)
         request = self._pool.take()
-        yield RequestSteps(request, self.signature, constant)
+        yield RequestSteps(request, self.signature, handed)
         request.idle.append(request)
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:

@@ -13,7 +13,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.graph.layers import folded_followers, layer_kind, weight_source, weighted_layers
 from ovdeploy.graph.names import module_of
 from ovdeploy.graph.operators import RECURRENT
-from ovdeploy.graph.steps import step_of
+from ovdeploy.graph.steps import in_steps, step_of
 from ovdeploy.runtime.builds import at_other_shape
 from ovdeploy.runtime.devices import Settings, capabilities, int8_convolution
 from ovdeploy.runtime.engine import Engine
@@ -182,23 +182,35 @@ def profile(
     model: ov.Model, signature: Signature, feed: Tensors, settings: Settings, runs: int = 8
 ) -> list[KernelTime]:
     """Compile one graph for profiling, run it `runs` times on `feed`, and return each kernel's time."""
+    if signature.stepped:
+        return _profile_in_steps(model, signature.stepped, feed, settings, runs)
     for array in feed.values():
         if array.shape[1:] in signature.other_shapes:
             model = at_other_shape(model, array.shape[1:])
     engine = Engine(model, signature, dataclasses.replace(settings, mode="latency", profile=True))
     request = engine.compiled.create_infer_request()
-    steps = feed[signature.stepped[0]].shape[1] if signature.stepped else 1
     for _ in range(runs):
-        request.reset_state()
-        for step in range(steps):
-            request.infer(step_of(feed, signature.stepped, step) if signature.stepped else list(feed.values()))
-    seconds = {entry.node_name: steps * entry.real_time.total_seconds() for entry in request.profiling_info}
+        request.infer(list(feed.values()))
+    seconds = {entry.node_name: entry.real_time.total_seconds() for entry in request.profiling_info}
     # A GPU's request names its times after the model's nodes, and the last kernels go by the names of the outputs.
     is_cpu = engine.device == "CPU"
     return [
-        KernelTime(one, seconds.get(one.name, 0.0) if is_cpu else steps * one.seconds)
-        for one in kernels_of(engine.compiled)
+        KernelTime(one, seconds.get(one.name, 0.0) if is_cpu else one.seconds) for one in kernels_of(engine.compiled)
     ]
+
+
+def _profile_in_steps(
+    model: ov.Model, stepped: Sequence[str], feed: Tensors, settings: Settings, runs: int
+) -> list[KernelTime]:
+    """Return each kernel's time for a whole sequence on a causal graph: its prelude once, and a step for each token."""
+    prelude, step = in_steps(model, stepped)
+    first = step_of(feed, stepped, 0)
+    constant = {name: array for name, array in feed.items() if name not in stepped}
+    handed = Engine(prelude, Signature.of(prelude).unbatched(), settings)(constant)
+    of_step = profile(step, Signature.of(step), {name: first[name] for name in stepped} | handed, settings, runs)
+    count = feed[stepped[0]].shape[1]
+    of_prelude = profile(prelude, Signature.of(prelude), constant, settings, runs)
+    return [*of_prelude, *(KernelTime(time.kernel, count * time.seconds) for time in of_step)]
 
 
 def profile_graphs(

@@ -18,7 +18,7 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.nodes import folded
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.graph.stages import StageGraph
-from ovdeploy.graph.steps import with_state
+from ovdeploy.graph.steps import in_steps
 from ovdeploy.runtime import devices, lifecycle, onnx_layers
 from ovdeploy.runtime.builds import Build, at_other_shape, compile_graph, on_first_device
 from ovdeploy.runtime.compile_cache import CacheEntry
@@ -62,6 +62,7 @@ class Loader:
         held_graph: The bundle's only graph, if it was read earlier and its files are not to be read again.
         skips_layers: Whether a network with exits of its own skips the layers after the exit that an input takes.
         stage: The one stage of such a network to compile, in the place of its whole graph.
+        is_prelude: For a causal graph, whether to compile the part that runs once for a sequence, and not a step.
     """
 
     bundle: Bundle
@@ -76,6 +77,7 @@ class Loader:
     held_graph: ov.Model | None = None
     skips_layers: bool = True
     stage: StageGraph | None = None
+    is_prelude: bool = False
 
     def model_engine(self, settings: Settings) -> ModelEngine:
         """Compile each of the bundle's graphs, or take it from the cache, and return the engine that runs the model."""
@@ -106,7 +108,12 @@ class Loader:
             shape: dataclasses.replace(self, shape=shape)._on_device(settings, build.device)
             for shape in signature.other_shapes
         }
-        return Engine(dataclasses.replace(build, squeezed=squeezed, other_shapes=others), signature, settings)
+        prelude = (
+            dataclasses.replace(self, is_prelude=True)._on_device(settings, build.device) if signature.stepped else None
+        )
+        return Engine(
+            dataclasses.replace(build, squeezed=squeezed, other_shapes=others, prelude=prelude), signature, settings
+        )
 
     def tuning_file(self, device: str, settings: Settings) -> TuningFile | None:
         """Return the cache file for the threads, streams and pinning that tuning finds for this model on `device`.
@@ -229,7 +236,8 @@ class Loader:
         graph = self.graph()
         if self._signature.stepped:
             # Its flow chooses its tokens, so they need no checks.
-            graph = with_state(graph, self._signature.stepped)
+            prelude, step = in_steps(graph, self._signature.stepped)
+            graph = prelude if self.is_prelude else step
         elif self.checks_ranges:
             from ovdeploy.runtime.range_checks import wants_range_checks, with_range_checks
 
@@ -248,7 +256,7 @@ class Loader:
         checks = self.checks_ranges and (self.bundle.is_folder, self.bundle.signature.embedding_rows)
         stage = self.stage and (self.stage.signature, self.bundle.manifest.exits)
         graph = (fingerprint, self._fixed_batch, checks, self.shape, self.input_shapes, self.kept_outputs, stage)
-        return CacheEntry.of(self.cache, graph, device, settings)
+        return CacheEntry.of(self.cache, (*graph, self.is_prelude), device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:
         """Compile the model for `device` and return the build, or return None if that fails with an InputError.
@@ -296,7 +304,7 @@ class LoadedModel:
             graph = part.read_model()
             engine = Engine(graph, part.signature, settings)
             prefix = manifest.node_prefix(name)
-            # The kernels that only fill a state do not show in a compiled model.
+            # A causal graph runs as two compiled models, and this one has the kernels of both.
             shown = compile_graph(graph, engine.device, settings) if part.signature.stepped else engine
             layers.extend(layer_precisions(graph, shown.compiled, manifest.modules, prefix))
             return exact_engine(graph, part.signature, settings) or engine

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
 from ovdeploy.runtime.infer_requests import InferRequest
-from ovdeploy.signature import Signature, Tensors
+from ovdeploy.signature import Array, Signature, Tensors
 
 
 class Steps(Protocol):
@@ -26,15 +27,15 @@ class RequestSteps(Steps):
     Args:
         request: An idle request of the compiled graph.
         signature: The graph's inputs and outputs.
-        constant: The inputs that are the same for all steps.
+        constant: What the graph's prelude gave, which is the same for all steps.
     """
 
-    def __init__(self, request: InferRequest, signature: Signature, constant: Tensors) -> None:
+    def __init__(self, request: InferRequest, signature: Signature, constant: Sequence[Array]) -> None:
         self._request = request
         self._stepped = signature.stepped
         self._outputs = [spec.name for spec in signature.outputs]
         # The request may read these where they are, so they must outlive it.
-        self._constant = [constant[spec.name] for spec in signature.inputs[len(signature.stepped) :]]
+        self._constant = constant
         self._has_begun = False
         request.reset_state()
 

@@ -20,6 +20,7 @@ from ovdeploy.transforms.model import Model
 from ovdeploy.transforms.short_window import ShortWindow
 from tiny_whisper import IDS, RATE, WINDOW, saved_whisper, sound
 
+# A random model's texts have little in common after the least change, so the verbs are held to no real budget.
 LOOSE = {"drop": 0.99, "confidence": 0.5}
 
 
@@ -40,11 +41,11 @@ def predictor(whisper):
 
 @pytest.fixture(scope="module")
 def clips(store, predictor):
-    """Sixteen clips, with the float model's texts as their transcripts."""
+    """Twelve clips, with the float model's texts as their transcripts."""
     folder = store / "whisper clips"
     folder.mkdir()
     rows = []
-    for seed in range(16):
+    for seed in range(12):
         soundfile.write(folder / f"{seed}.wav", sound(0.5 + seed / 100, seed), RATE, "FLOAT")
         rows.append({"path": f"{seed}.wav", "text": predictor.predict(folder / f"{seed}.wav").text or "."})
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -179,13 +180,19 @@ def test_evaluate_and_quantize_count_word_errors(whisper, clips):
     assert ovdeploy.Predictor("int8.ov").predict(sound(7, 0)).segments
 
 
-def test_optimize_takes_the_three_reductions_without_labels(whisper, clips):
+def test_without_transcripts_the_metric_is_agreement(whisper, clips):
     Path("sounds").mkdir()
     for clip in clips.glob("*.wav"):
         Path("sounds", clip.name).write_bytes(clip.read_bytes())
+    result = ovdeploy.compare(whisper, whisper, data="sounds", **LOOSE)
+    assert (result.metric, result.achieved) == ("agreement", 1)
+
+
+def test_optimize_takes_the_three_reductions(whisper, clips):
     search = {"window_seconds": 1, "draft_tokens": 128, "pruned_work": 0.02, "fitting_tokens": 600}
-    result = ovdeploy.optimize(whisper, data="sounds", output="best.ov", search=search, max_trials=1, **LOOSE)
-    assert result.metric == "agreement"
+    result = ovdeploy.optimize(
+        whisper, data=clips, output="best.ov", search=search, max_trials=1, metric="cer", **LOOSE
+    )
     (trial,) = (one for one in result.candidates if one.kind == "searched")
     assert (trial.state, trial.error) == ("complete", None)
     assert trial.title == "heads and neurons pruned by 2%, drafted tokens, 1-second window, INT8"

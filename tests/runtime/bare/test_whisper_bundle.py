@@ -46,7 +46,8 @@ def test_silence_has_no_text_and_no_language(predictor):
 
 
 def test_calls_share_no_state(predictor):
-    waves = [tone(pitch, 4, 16000) for pitch in (200, 440, 900, 3000)] * 2
+    """Windows of different lengths take turns on one compiled model, which OpenVINO's own first values cannot bear."""
+    waves = [tone(pitch, seconds, 16000) for pitch, seconds in ((200, 0.5), (440, 4), (900, 1.2), (3000, 4))] * 2
     alone = [Predictor(STORED).run(predictor.encode(wave))["tokens"].tolist() for wave in waves[:4]] * 2
     assert len(set(map(tuple, alone))) > 1
     with Predictor(STORED, mode="throughput") as shared, ThreadPoolExecutor(4) as threads:
