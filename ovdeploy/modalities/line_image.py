@@ -93,7 +93,7 @@ def opencv_bilinear(pixels: Array, size: tuple[int, int]) -> Array:
 
     def across(rows: Array) -> Array:
         weights = share_right[:, None]
-        return np.asarray(rows.take(left, 1) * (_WEIGHT_UNIT - weights) + rows.take(right, 1) * weights) >> 4
+        return np.asarray((rows.take(left, 1) * (_WEIGHT_UNIT - weights) + rows.take(right, 1) * weights) >> 4)
 
     weights = share_below[:, None, None]
     upper = (across(planes[above]) * (_WEIGHT_UNIT - weights)) >> 16
