@@ -20,6 +20,7 @@ from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.checkpoints.sentence_configs import SentenceConfig
 from ovdeploy.checkpoints.sentence_head import attach
+from ovdeploy.checkpoints.two_towers import has_two_towers, split_into_towers
 from ovdeploy.checkpoints.whisper_settings import WHISPER
 from ovdeploy.errors import InputError, OvdeployError, first_few, gist
 from ovdeploy.imports import import_extra, refuse_missing_package
@@ -178,6 +179,10 @@ def described(
     """
     module.config.use_cache = False
     module.name_or_path = processors_in
+    architecture = type(module).__name__ if Path(name).is_dir() else f"hf:{name}"
+    if has_two_towers(module) and task != Task.name and sentence is None:
+        locate = functools.partial(_located, processors_in)
+        return split_into_towers(transformers, module, architecture, processors_in, locate)
     metadata = metadata_of(transformers, processors_in, module, has_text_settings=sentence is not None)
     rebuilding: dict[str, Any] = {
         CONFIG: json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}
@@ -208,7 +213,6 @@ def described(
             metadata = dataclasses.replace(metadata, task=Reranking.name, labels=None)
     elif _scores_sequences(module) and module.config.num_labels == 1 and not module.config.problem_type and not task:
         journal.note("If the model's one score ranks passages, export it with --task reranking")
-    architecture = type(module).__name__ if Path(name).is_dir() else f"hf:{name}"
     return TorchModel(module, architecture, metadata, arguments=rebuilding)
 
 

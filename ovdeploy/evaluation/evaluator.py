@@ -28,10 +28,11 @@ from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
 from ovdeploy.evaluation.preprocessing_check import require_right_preprocessing
-from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order
+from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order, outputs_with_documents, own_documents
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.loading import with_towers
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.several_graphs import ModelEngine, engine_of
 from ovdeploy.runtime.towers import towers_of
@@ -97,7 +98,8 @@ class _Count:
 
 def _float_engine(bundle: Bundle, device: str) -> ModelEngine:
     """Compile a float model for scoring."""
-    engine = engine_of(bundle.read_graphs(), bundle.manifest, Settings(device, "throughput"))
+    settings = Settings(device, "throughput")
+    engine = with_towers(engine_of(bundle.read_graphs(), bundle.manifest, settings), bundle, settings)
     keep_outputs_of_bundle(engine, bundle)
     return engine
 
@@ -254,6 +256,17 @@ class Evaluator:
         return self._split.whole_calibration or self.calibration
 
     @property
+    def judged_towers(self) -> list[str]:
+        """The names of the further towers for which the scored samples bring data, such as each image's captions."""
+        return [tower.name for tower in self.source.manifest.towers if own_documents([self.data[0]], tower.name)]
+
+    @functools.cached_property
+    def tower_calibration(self) -> dict[str, Indexed]:
+        """For each tower that is judged, the documents that came with the calibration samples, if there are any."""
+        documents = {name: own_documents(self.calibration, name) for name in self.judged_towers}
+        return {name: Indexed(len(own), own.__getitem__) for name, own in documents.items() if own}
+
+    @property
     def unlabelled(self) -> Indexed | None:
         """All of the user's calibration data, where the run keeps that for fitting."""
         return self._split.unlabelled
@@ -317,7 +330,9 @@ class Evaluator:
 
     def distance(self, model: Model) -> Distance:
         """Measure how far the model's outputs are from the float model's, on a few search samples without labels."""
-        outputs = outputs_in_order(model, self._few)
+        # A tower that stays in float adds no error, and need not be compiled for this.
+        run = outputs_with_documents if self.tower_calibration else outputs_in_order
+        outputs = run(model, self._few)
         divergence = self.task.distance(self._float_outputs, outputs)
         firsts = [(first_output(a), first_output(b)) for a, b in zip(self._float_outputs, outputs, strict=True)]
         if len({array.shape for pair in firsts for array in pair}) > 1:
@@ -476,7 +491,8 @@ class Evaluator:
 
     @functools.cached_property
     def _float_outputs(self) -> list[Tensors]:
-        return outputs_in_order(self.reference, self._few)
+        run = outputs_with_documents if self.tower_calibration else outputs_in_order
+        return run(self.reference, self._few)
 
     def _is_batch_invariant(self, model: Model) -> bool:
         """Return whether a few samples get the same outputs together in a batch as one by one.

@@ -12,7 +12,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.backend import Backend
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import Precision
-from ovdeploy.calibration.several_graphs import model_backend
+from ovdeploy.calibration.towers import backend_with_towers
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
@@ -107,7 +107,7 @@ class PostTrainingQuantization:
 def ir_backend(evaluator: Evaluator, scope: QuantizationScope, settings: Settings) -> Backend[Any]:
     """Return the back end that calibrates the evaluator's float model as IR, on the evaluator's samples."""
     source = evaluator.source
-    return model_backend(source.read_graphs(), evaluator.signature, source.manifest, evaluator, scope, settings)
+    return backend_with_towers(source.read_graphs(), source.manifest, evaluator, scope, settings)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ class Conversion(Transform):
         graphs = (
             exported if self.precision == "fp32" else simplified_graphs(exported, bundle.manifest, context.session.feed)
         )
+        if self.precision != "fp32":
+            towers = {name: bundle.part(name).read_model() for name in context.session.towers_to_compress}
+            exported = exported | towers
+            graphs = graphs | towers
         if self.weights_only:
             for name, scope in context.scope.by_graph(exported, bundle.manifest).items():
                 ignored = scope.float_nodes(exported[name], bundle.part(name).manifest, calibrates=False)

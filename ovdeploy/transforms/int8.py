@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ovdeploy import journal
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import QuantizationConfig
-from ovdeploy.calibration.several_graphs import ModelBackend, model_backend
+from ovdeploy.calibration.several_graphs import ModelBackend
+from ovdeploy.calibration.towers import backend_with_towers
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.settings.checks import one_of
 from ovdeploy.settings.fields import setting
@@ -119,4 +120,4 @@ def source_backend(context: Context) -> ModelBackend:
 
 
 def _backend(model: Model, evaluator: Evaluator, scope: QuantizationScope, context: Context) -> ModelBackend:
-    return model_backend(model.graphs, evaluator.signature, model.manifest, evaluator, scope, context.session.settings)
+    return backend_with_towers(model.graphs, model.manifest, evaluator, scope, context.session.settings)
