@@ -39,7 +39,7 @@ def sound_blocks(content: bytes, name: str) -> Iterator[tuple[Array, int]]:
     try:
         for file in joined_files(content, name):
             require_true_length(file, name)
-            with av.open(io.BytesIO(file), container_options=options, metadata_errors="ignore") as container:
+            with av.open(io.BytesIO(file), container_options=options) as container:
                 for rate, frames in itertools.groupby(_frames(container, name), lambda frame: frame.sample_rate):
                     stored = map(_samples_of, frames)
                     while block := list(itertools.islice(stored, _FRAMES_IN_A_BLOCK)):
