@@ -14,7 +14,7 @@ PYTEST_FLAGS ?= --numprocesses logical --maxprocesses 4 --dist worksteal
 INSTALL := install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-gpu test-oldest test-slim wheels lint format
+.PHONY: demo install test test-gpu test-oldest test-slim wheels lint format docs reference
 
 demo: .venv/main-installed
 	$(BIN)/ovdeploy demo
@@ -60,6 +60,13 @@ lint: .venv/all-installed
 format: .venv/all-installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# The manual as a site, in site/. A broken link fails the build.
+docs: .venv/all-installed
+	$(BIN)/zensical build --clean --strict
+
+reference: .venv/all-installed
+	$(BIN)/python tools/reference.py
 
 # The pip that comes with Python 3.11 takes over twice as long to resolve these dependencies.
 $(BIN)/pip $(OLDEST)/bin/pip: %/bin/pip:

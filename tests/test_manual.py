@@ -6,6 +6,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,8 +37,15 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
-    return [words for words in lines if words[:1] in (["ovdeploy"], ["cd"])]
+    return [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
+
+
+# Each of these runs in one of the tests below.
+INSTALL, DEMO, EXPORT, QUANTIZE, INSTALL_SLIM = commands("README.md")
+
+
+def printed_fields(text):
+    return re.findall(r"(?m)^  ([a-z-]+)  ", text)
 
 
 def run_sample(name, *arguments, monkeypatch):
@@ -45,19 +53,38 @@ def run_sample(name, *arguments, monkeypatch):
     runpy.run_path(str(ROOT / "samples" / name), run_name="__main__")
 
 
-def test_getting_started(cli, monkeypatch):
+@pytest.mark.parametrize(("command", "has_verbs"), [(INSTALL, True), (INSTALL_SLIM, False)], ids=["full", "slim"])
+def test_the_readme_installs(command, has_verbs):
+    clone, target = Path("clone"), Path("installed").resolve()
+    for name in ("ovdeploy", "cli", "slim"):
+        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__", "build", "*.egg-info"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, clone)
+    # This environment has the dependencies already, and tests use no network.
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", target]
+    subprocess.run([sys.executable, "-m", *command, *offline], cwd=clone, check=True)
+    assert list(target.glob("*/ovdeploy*")) and (target / "ovdeploy/runtime/predictor.py").exists()
+    assert (target / "ovdeploy/demo/digits.py").exists() == has_verbs
+
+
+def test_the_demo_of_the_readme_and_getting_started(cli, monkeypatch):
     steps = commands("docs/getting-started.md")
-    assert len(steps) > 6
+    assert len(steps) > 6 and steps[0] == DEMO
+    printed = []
     for program, *arguments in steps:
         if program == "cd":
             monkeypatch.chdir(*arguments)
         else:
             outcome = cli(*arguments)
             assert outcome.status == 0, outcome.err
+            printed.append(outcome.out)
     assert Path("model.int8.html").exists()
+    shown = blocks("README.md", "text")[0]
+    assert shown.splitlines()[0] in printed[0]
+    assert set() < set(printed_fields(shown)) <= set(printed_fields(printed[0]))
 
 
-def test_the_readme(cli, capfd):
+def test_the_main_job_of_the_readme(cli, capfd):
     pixels, labels = tiny.pictures(48, seed=0)
     tiny.write_folder(Path("data"), pixels, labels)
     model = torchvision.models.squeezenet1_0(num_classes=3).eval()
@@ -70,10 +97,8 @@ def test_the_readme(cli, capfd):
         model.classifier[1].bias.copy_(((centres - centres.mean(0)) * (centres + centres.mean(0))).sum(1) / -2)
         model.classifier[1].bias += features.square().sum(1).mean()
     torch.save(model.state_dict(), "model.pth")
-    steps = [words for words in commands("README.md") if words[1] != "demo"]
-    assert [words[1] for words in steps] == ["export", "quantize"]
     # So few images cannot confirm the budget.
-    assert [cli(*arguments).status for _, *arguments in steps] == [0, 4]
+    assert [cli(*arguments).status for _, *arguments in (EXPORT, QUANTIZE)] == [0, 4]
     Image.fromarray(pixels[2]).save("cat.jpg", quality=100, subsampling=0)
     exec(blocks("README.md", "python")[0], {})
     assert capfd.readouterr().out.strip() == "red"

@@ -99,7 +99,7 @@ def test_each_verb_is_a_function_whose_options_are_keywords(verb):
     assert sum(parameter.kind == parameter.POSITIONAL_OR_KEYWORD for parameter in parameters) <= 2
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name)
 def test_the_docs_name_only_real_commands_flags_and_files(page):
     text = page.read_text(encoding="utf-8")
     for line in re.findall(r"^(?:\$ )?ovdeploy ([a-z]+ [^#\n]*)", "\n".join(text.split("```")[1::2]), re.MULTILINE):

@@ -17,7 +17,7 @@ from ovdeploy.errors import InputError
 def clean(path: StrPath) -> Path:
     """Remove the samples, paths and names that an earlier version left in a bundle or a checkpoint.
 
-    The weights stay as they are. This machine still finds a bundle's data and checkpoint. See docs/formats.md.
+    The weights stay as they are. This machine still finds a bundle's data and checkpoint. See docs/sharing.md.
 
     Args:
         path: A bundle, or a checkpoint that ovdeploy wrote. It is rewritten in place.

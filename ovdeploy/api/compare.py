@@ -42,7 +42,7 @@ def compare(
     """Say whether two models give the same outputs; or with `drop`, whether `second` keeps `first`'s accuracy.
 
     For a verdict, they may be any two models of one task. Each uses its own preprocessing, and all samples are held
-    out. See docs/compare.md.
+    out. See docs/ci.md.
 
     Args:
         first: The reference: a torch module, a checkpoint, a hub name, ONNX, IR or a bundle.

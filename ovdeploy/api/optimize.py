@@ -90,7 +90,7 @@ def optimize(
         objective: What to make best within the budget: "speed", "size" or "accuracy".
         allow_resize: Also try smaller inputs. The bundle's preprocessing follows.
         specialize: Prune even where the model could lose classes or scripts that the data lacks.
-        cascade: Let easy inputs leave early. With False, every input takes the same work. See docs/cascades.md.
+        cascade: Let easy inputs leave early. With False, every input takes the same work.
         sampler: Optuna's sampler: "tpe", "random", "gp" or "qmc".
         search: Your own search ranges by name. Each is a value, a list of choices, or a dict of low, high and log.
         study: The folder that keeps the study. By default, beside the output.

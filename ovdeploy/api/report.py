@@ -27,7 +27,7 @@ def report(
     output: StrPath | None = None,
     **options: Unpack[DataOptions],
 ) -> Path:
-    """Write a bundle's or a result's accuracy and speed as one HTML page. See docs/report.md.
+    """Write a bundle's or a result's accuracy and speed as one HTML page. See docs/sharing.md.
 
     Args:
         source: A bundle, or a result of quantize, finetune, prune, optimize or benchmark. A BudgetError's `result` will

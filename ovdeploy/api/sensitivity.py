@@ -45,7 +45,9 @@ def sensitivity(
     plot: StrPath | None = None,
     **options: Unpack[ModelOptions],
 ) -> SensitivityResult:
-    """Score a model with one layer compressed at a time, to find the layers that matter most. See docs/analysis.md.
+    """Score a model with one layer compressed at a time, to find the layers that matter most.
+
+    See docs/benchmarking.md.
 
     Args:
         model: A bundle, or any model that `export` takes. By default, the only float bundle in the working folder.

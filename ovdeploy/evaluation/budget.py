@@ -1,4 +1,4 @@
-"""The budget, and the verdict on a drop. docs/verdict.md has the method."""
+"""The budget, and the verdict on a drop. docs/internals.md has the method."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A classifier's drop in top-1, estimated from its margins. docs/verdict.md has the method and its error rate.
+"""A classifier's drop in top-1, estimated from its margins. docs/internals.md has the method.
 
 By the labels, a changed answer counts as a whole loss or a whole gain, which is mostly noise: most changes are close
 calls. Here it counts as what the labels of all close calls show such a change to cost on average.

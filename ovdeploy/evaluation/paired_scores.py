@@ -1,4 +1,4 @@
-"""Two models' scores on the same samples, and the drop with its interval. docs/verdict.md has the method."""
+"""Two models' scores on the same samples, and the drop with its interval. docs/internals.md has the method."""
 
 from __future__ import annotations
 

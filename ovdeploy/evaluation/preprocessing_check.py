@@ -1,4 +1,4 @@
-"""Tests a guessed image preprocessing against the labels. docs/export.md has the method."""
+"""Tests a guessed image preprocessing against the labels. docs/internals.md has the method."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The settings that say how to train, and in how many processes. docs/fine-tuning.md describes each."""
+"""The settings that say how to train, and in how many processes."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ class Space:
         if context.training:
             usual |= {name: getattr(context.training.config, name) for name in given if name in usual}
         wanted = usual | dict(own)
-        declared = _search_parameters()
+        declared = search_parameters()
         ranges = {
             name: _distribution(declared[name], value)
             for name, value in wanted.items()
@@ -106,7 +106,7 @@ def checked(search: Mapping[str, Any] | None, *, trains: bool, resizes: bool = F
         trains: Whether the run has training data.
         resizes: Whether the user allows a smaller input.
     """
-    declared = _search_parameters()
+    declared = search_parameters()
     untrained = {name for kind in registered() if not kind.trains for name in kind.search_parameters()}
     resizing = {name for kind in registered_rewrites() if kind.changes_input for name in kind.search_parameters()}
     own: dict[str, Any] = {}
@@ -128,7 +128,7 @@ def checked(search: Mapping[str, Any] | None, *, trains: bool, resizes: bool = F
     return own
 
 
-def _search_parameters() -> dict[str, Setting]:
+def search_parameters() -> dict[str, Setting]:
     """Return every parameter that `--search` takes, by name."""
     declared = {name: one for kind in registered() for name, one in kind.search_parameters().items()}
     return declared | settings_of(_RecipeChoices)
