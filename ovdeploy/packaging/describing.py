@@ -22,6 +22,9 @@ PACKAGE = Listing("ovdeploy-package.json", "ovdeploy-package", keeps_edits=True)
 LABELS_FILE = "labels.txt"
 README_FILE = "README.txt"
 _FORMAT_VERSION = 1
+_ONE_THREAD = (
+    "Use start_async and wait. There OpenVINO's infer hides a failure, and gives the outputs of the call before."
+)
 
 
 def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
@@ -77,6 +80,7 @@ def write_readme(folder: Path, title: str, start: str, graph: PackagedGraph, not
         "To run it": [start],
         "Inputs": graph.signature.inputs,
         "Rules: a call that breaks one fails, and OpenVINO's error names it": graph.rules,
+        "With only one thread": [_ONE_THREAD],
         "Outputs": outputs,
         "Left to you": notes,
     }

@@ -83,7 +83,8 @@ def image_guards(image: Symbol, axes: Axes, spec: ImagePreprocessing) -> list[Gu
         guards.append(Guard(rule, rows.resized * columns.resized > MAX_PIXELS))
     if spec.pixel_range:
         black, white = spec.pixel_range
-        too_bright = (image > white).reshape(-1).count(0).astype(np.float32)
+        # Some CPUs find a NaN greater than any number.
+        too_bright = ((image > white) & image.apply(ops.is_finite)).reshape(-1).count(0).astype(np.float32)
         allowed = most_above_white(black, white, rows.original * columns.original * spec.channels)
         guards.append(Guard(f"'{IMAGE}' must be on the scale from {black:g} to {white:g}", too_bright > allowed))
         guards.append(_finite(IMAGE, image))

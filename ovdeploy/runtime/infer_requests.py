@@ -125,6 +125,8 @@ class InferRequest:
         self._inputs: list[Array | None] = [None] * len(self._types)
         self._output_indices = range(len(compiled.outputs))
         self._on_cpu = on_cpu
+        # On one thread, OpenVINO's `infer` swallows an error and gives the outputs of the call before. `wait` does not.
+        self._must_wait = on_cpu and compiled.get_property("INFERENCE_NUM_THREADS") == 1
         self._shared_types = [kind.to_dtype() if on_cpu and kind in _SHARED_TYPES else None for kind in self._types]
 
     def fill(self, arrays: Sequence[Array]) -> None:
@@ -153,6 +155,10 @@ class InferRequest:
         try:
             if lifecycle.is_unsafe:
                 lifecycle.require_safe()
+            if self._must_wait:
+                self._request.start_async()
+                self._request.wait()
+                return self._results(kept)
             outputs = [*native_infer(self._request, {}, kept is not None, False).values()]
         except RuntimeError as error:
             raise self._failure(error, arrays or self._inputs) from error
@@ -177,6 +183,10 @@ class InferRequest:
                 self._request.wait()
         except RuntimeError as error:
             raise self._failure(error, self._inputs) from error
+        return self._results(kept)
+
+    def _results(self, kept: Sequence[int] | None) -> list[Array]:
+        """Return copies of the outputs of the call that has ended, or of those at the positions `kept`."""
         views = [self._request.get_output_tensor(index).data for index in self._output_indices]
         if self._checks:
             views = self._checks(views)

@@ -23,7 +23,15 @@ from ovdeploy.signature import Limit, Signature, TensorSpec
 
 def compiled(bundle, target="standalone", **properties):
     (graph,) = ovdeploy.package(bundle, target, output=f"out-{target}").path.rglob("model.xml")
-    return ov.Core().compile_model(graph, "CPU", properties)
+    request = ov.Core().compile_model(graph, "CPU", properties).create_infer_request()
+
+    def run(inputs):
+        # On one core, `infer` would swallow the error.
+        request.start_async(inputs)
+        request.wait()
+        return request.results
+
+    return run
 
 
 def assert_fails(model, inputs, rule):
@@ -143,6 +151,9 @@ def test_full_range_weights_fail_on_a_cpu_that_would_saturate():
     for target in (None, "vnni"):
         bundle = ovdeploy.quantize(source, inputs, drop=0.5, target_device=target, output=f"{target}.ov").bundle
         graph = ovdeploy.package(bundle).path / "model.xml"
-        code = "import sys, numpy, openvino; openvino.compile_model(sys.argv[1], 'CPU')(numpy.ones((1, 32, 4, 4), 'f'))"
+        code = (
+            "import sys, numpy, openvino; request = openvino.compile_model(sys.argv[1], 'CPU').create_infer_request();"
+            "request.start_async(numpy.ones((1, 32, 4, 4), 'f')); request.wait()"
+        )
         done = subprocess.run([sys.executable, "-c", code, graph], env=older, capture_output=True, text=True)
         assert (done.returncode, "must have VNNI" in done.stderr) == ((1, True) if target else (0, False))

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openvino as ov
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from openvino import opset13
@@ -132,6 +133,18 @@ def test_openvinos_native_call_still_answers_as_the_public_one():
     wanted = request.infer(ROWS)[0]
     (got,) = native_infer(request, {}, True, False).values()
     assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("threads", [1, None])
+def test_a_call_that_fails_never_gets_the_answer_before(threads):
+    x = opset13.parameter([1, 1, -1], np.float32)
+    pooled = opset13.avg_pool(x, [2], [0], [0], [2], True)
+    model = graphs.save_bundle(ov.Model([opset13.reduce_sum(pooled, [2])], [x]), task="other")
+    predictor = Predictor(model, threads=threads, inference_precision="f32")
+    assert predictor(np.float32([[[6, 8]]])) == 7
+    with pytest.raises(InputError, match=r"cannot run on inputs of shape \[1, 1, 1\]"):
+        predictor(np.float32([[[1]]]))
+    assert predictor(np.float32([[[1, 3]]])) == 2
 
 
 def test_a_failure_inside_a_pipelined_call_is_an_error_and_the_next_call_works():
