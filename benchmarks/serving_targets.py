@@ -290,7 +290,10 @@ def worst_bodies(classifier: str, embedder: str) -> Iterator[Flood]:
     yield Flood("one wide text", embedder, "/v1/embeddings", filled('{"input": "\U0001f600', "a", '"}'))
     form = filled('--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n', "\r\n--a", "\r\n--b--\r\n")
     yield Flood("a form", classifier, predict, form, "Content-Type: multipart/form-data; boundary=b\r\n")
-    yield Flood("49 megapixels of WebP", classifier, predict, image_file(7000, "WEBP"))
+    # Pillow ignores what follows the image.
+    webp = image_file(7070, "WEBP")
+    yield Flood("50 megapixels of WebP", classifier, predict, webp)
+    yield Flood("the same in a full body", classifier, predict, webp.ljust(BODY_BYTES, b"\0"))
 
 
 def heaviest_requests(classifier: str, embedder: str, reranker: str) -> Iterator[Flood]:
@@ -378,7 +381,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.what == "load":
         bundles = (
-            Models(options.data).int8("ResNet-18"),
+            Models(options.data).fp32("ResNet-50"),
             exported(EMBEDDER, "minilm.ov"),
             exported(RERANKER, "reranker.ov"),
         )

@@ -76,10 +76,11 @@ class DeepImage:
         if image.format == "PPM":
             # Pillow's own decoder for these rounds to 8 bits.
             tiles = image.tile = [tile._replace(codec_name="raw", args="RGB;16B") for tile in tiles]
-        high = np.asarray(upright(image)).astype(np.uint16)
+        values = np.asarray(upright(image)).astype(np.uint16)
+        values <<= 8
         with Image.open(file) as again:
             again.tile = [tile._replace(args=_other_byte(tile.args)) for tile in tiles]
-            values = high << 8 | np.asarray(upright(again))
+            values |= np.asarray(upright(again))
         alpha = values[..., 3] if image.mode == "RGBA" else _keyed_alpha(image, values)
         return cls(values[..., :3], _FULL, alpha=alpha)
 
@@ -95,13 +96,18 @@ class DeepImage:
                 f"{_STATE_IT}."
             )
         black, white = stated if stated and not self.is_stretched else (0, self.white or _FULL)
-        levels = (self.values.astype(np.float32) - np.float32(black)) * np.float32(255 / (white - black))
-        levels = np.nan_to_num(levels).clip(0, 255)
-        return np.asarray(levels) if self.alpha is None else levels_on_page(levels, self.alpha)
+        # In place, as each copy takes twelve bytes a pixel.
+        levels = self.values.astype(np.float32)
+        levels -= np.float32(black)
+        levels *= np.float32(255 / (white - black))
+        # Unlike clip, fmax makes a NaN black.
+        np.minimum(np.fmax(levels, 0, out=levels), 255, out=levels)
+        return levels if self.alpha is None else levels_on_page(levels, self.alpha)
 
     def eight_bit(self, stated: PixelRange, name: str = "The image") -> Image.Image:
         """Return the image in 8 bits, scaled from the `stated` (black, white) range, or else the file type's."""
-        pixels = np.rint(self.levels(stated, name)).astype(np.uint8)
+        levels = self.levels(stated, name)
+        pixels = np.rint(levels, out=levels).astype(np.uint8)
         return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
 
     def stretched(self) -> Image.Image:

@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.modalities.base import Encoded, ItemEncoder, Modality, is_open_file, read_stream
 from ovdeploy.modalities.orientation import upright
+from ovdeploy.modalities.pillow_internals import first_webp_frame
 from ovdeploy.modalities.transparency import on_page
 from ovdeploy.results import added_field
 from ovdeploy.signature import Array, Tensors, format_shape, to_array
@@ -337,7 +338,10 @@ def _decode(file: Any, name: str, shrink_for: ImagePreprocessing | None) -> Imag
                 return _deep().of_colour(image, file)
             if shrink_for and image.format in ("JPEG", "MPO"):
                 _shrink(image, shrink_for)
-            return _rgb_or_grey(upright(image))
+            turned = upright(first_webp_frame(image) if image.format == "WEBP" else image)
+        # A large photo's first copy is freed before the next one is made.
+        del image
+        return _rgb_or_grey(turned)
     except FileNotFoundError as error:
         raise InputError(f"{name} does not exist.") from error
     except UnidentifiedImageError as error:

@@ -40,12 +40,15 @@ def on_page(image: Image.Image) -> Image.Image:
 
 
 def _level_for(image: Image.Image) -> int | None:
-    pixels = np.asarray(image)
-    return page_level(pixels[..., :3], pixels[..., 3])
+    # One channel at a time, since Pillow holds what it hands to NumPy twice.
+    planes = np.empty((4, image.height, image.width), np.uint8)
+    for index, plane in enumerate(planes):
+        plane[...] = image.getchannel(index)
+    return page_level(np.moveaxis(planes[:3], 0, -1), planes[3])
 
 
 def levels_on_page(levels: Array, alpha: Array) -> Array:
-    """Return an image's float pixels, from 0 to 255, made opaque on a white or black background.
+    """Make an image's float pixels, from 0 to 255, opaque on a white or black background, in place, and return them.
 
     `alpha` gives each pixel's opacity, as integers of any bit depth.
     """
@@ -55,4 +58,6 @@ def levels_on_page(levels: Array, alpha: Array) -> Array:
     # A camera of 12 bits writes 4095 for opaque, into a file of 16.
     opaque = max(2 ** int(alpha.max()).bit_length() - 1, 1)
     opacity = (alpha.astype(np.float32) / opaque)[..., None]
-    return np.asarray(levels * opacity + level * (1 - opacity))
+    levels *= opacity
+    levels += level * (1 - opacity)
+    return levels

@@ -31,6 +31,8 @@ _BASE64_START = re.compile(r"[A-Za-z0-9+/]{60}")
 _JSON_OBJECT = re.compile(rb"(?:%s)?\s*\{" % BOM)
 # Its three floats, and one copy of them.
 _BYTES_PER_RESIZED_PIXEL = 24
+# The share of --max-memory that one image may take. Other requests keep their bodies while it is read.
+_MOST_FOR_AN_IMAGE = 0.65
 _CHARSET = re.compile(r';\s*charset="?([\w.:-]+)')
 
 
@@ -171,11 +173,9 @@ def _image_formats() -> list[str]:
 def _bytes_per_pixel(image: Image.Image) -> int:
     """Return the most memory that reading a pixel was measured to take, with turning it and changing its colours."""
     if has_deep_colour(image):
-        return 75
-    if image.mode[0] in "IF":
-        return 24
-    is_plain = image.mode in ("RGB", "L") and image.format not in ("WEBP", "AVIF") and not image.has_transparency_data
-    return 12 if is_plain else 20
+        return 40
+    is_costly = image.mode not in ("RGBA", "RGB", "P") or image.format == "AVIF"
+    return 20 if image.has_transparency_data and is_costly else 13
 
 
 def _sized(content: bytes, modality: ImagePreprocessing, limits: Limits) -> SizedImage:
@@ -198,7 +198,7 @@ def _sized(content: bytes, modality: ImagePreprocessing, limits: Limits) -> Size
     rows, columns = geometry_for(modality, height, width).resized
     if rows * columns > most:
         raise InputError(f"The image is {width}×{height}, which this model resizes to {columns}×{rows}, and {advice}")
-    if size > limits.max_memory * 1e6:
+    if size > _MOST_FOR_AN_IMAGE * limits.max_memory * 1e6:
         raise InputError(
             f"The image is {width}×{height}, and reading it takes up to {size / 1e6:,.0f} MB. Send a smaller one, or "
             f"one of 8 bits, or raise --max-memory from {limits.max_memory:,g}."

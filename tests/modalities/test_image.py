@@ -114,3 +114,20 @@ def test_tensors_that_lack_the_normalisation_are_refused():
         spec.check_range(0, 1)
     spec.check_range(-2.1, 2.6)
     ImagePreprocessing().check_range(0, 1)
+
+
+@pytest.mark.parametrize(("mode", "frames"), [("RGB", 1), ("RGBA", 1), ("RGB", 3)])
+def test_a_webp_file_gives_pillows_own_pixels(mode, frames):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    first = noise(9, 14).convert(mode)
+    if mode == "RGBA":
+        first.putalpha(noise(9, 14).getchannel("G"))
+    later = [Image.new(mode, first.size, (n, 0, 0)) for n in range(1, frames)]
+    first.save("a.webp", exif=exif, save_all=True, append_images=later)
+    with Image.open("a.webp") as opened:
+        wanted = load_image(opened)
+    assert wanted.size == (9, 14)
+    np.testing.assert_array_equal(load_image("a.webp"), wanted)
+    with pytest.raises(ovdeploy.InputError, match="image"):
+        load_image(Path("a.webp").read_bytes()[:150])

@@ -155,10 +155,10 @@ def test_any_body_gives_bytes_to_a_model_of_files_and_texts_to_a_model_of_texts(
 
 
 def test_an_image_is_refused_by_the_memory_that_its_kind_takes_to_read():
-    limits = dataclasses.replace(LIMITS, max_memory=0.5)
+    limits = dataclasses.replace(LIMITS, max_memory=0.4)
     deep = b"P6 90 90 65535 " + bytes(90 * 90 * 6)
     assert items_from([png(0, (90, 90))], ImagePreprocessing(32), limits)[0].pixels == 8100
-    with pytest.raises(InputError, match=r"90×90, .* raise --max-memory from 0.5"):
+    with pytest.raises(InputError, match=r"90×90, .* raise --max-memory from 0.4"):
         items_from([deep], ImagePreprocessing(32), limits)
 
 
@@ -202,3 +202,9 @@ def test_reading_stops_when_it_is_abandoned():
     reader.is_abandoned = True
     with pytest.raises(InputError, match="has left"):
         reader.message(PredictRequest, b'{"inputs": 1}')
+
+
+def test_no_image_may_take_the_memory_that_other_bodies_hold():
+    limits = dataclasses.replace(LIMITS, max_memory=0.12)
+    with pytest.raises(InputError, match="raise --max-memory"):
+        items_from([png(0, (90, 90), "WEBP")], ImagePreprocessing(32), limits)
