@@ -26,10 +26,12 @@ _MOST_BARE_SHARE = 0.1
 _FEW_BARE = 2
 # A file, and its target or a function that makes the target once the image's size is known.
 Entry = tuple[Path, Any]
+# The name of each file's group.
+Groups = Mapping[Path, str | None]
 
 
 def file_dataset(
-    entries: Sequence[Entry], encoder: Encoder, options: DataOptions, groups: Mapping[Path, str | None] | None = None
+    entries: Sequence[Entry], encoder: Encoder, options: DataOptions, groups: Groups | None = None
 ) -> Indexed:
     """Return a dataset that encodes each entry's file as it is read, and pairs it with the entry's label.
 

@@ -164,3 +164,15 @@ def test_training_leaves_out_the_groups_that_are_evaluated(checkpoint, patients)
         **options,
     )
     assert any("48 training sample(s)" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("task", ["segmentation", "image-to-image"])
+def test_a_table_of_images_and_their_target_files_has_groups(task):
+    model = ovdeploy.export(tiny.colour_segmenter(), input_shape=tiny.SHAPE, mean=0, std=1, task=task)
+    for number, image in enumerate(tiny.pictures(4, seed=3)[0]):
+        Image.fromarray(image).save(f"{number}.png")
+        Image.fromarray(image.argmax(2).astype(np.uint8) if task == "segmentation" else image).save(f"to{number}.png")
+    rows = (f"{number}.png,to{number}.png,p{number % 2}" for number in range(4))
+    Path("t.csv").write_text("\n".join(["image,target,patient", *rows]), encoding="utf-8")
+    samples = open_data("t.csv", Encoder.of(model), {"group_by": "patient"})
+    assert [sample.group for sample in samples] == ["p0", "p1", "p0", "p1"]

@@ -19,7 +19,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed
-from ovdeploy.data.file_datasets import file_dataset
+from ovdeploy.data.file_datasets import Groups, file_dataset
 from ovdeploy.data.folders import TARGET_WORDS, children, files_below, images_below, is_item_file, short_name
 from ovdeploy.data.formats.base import Evidence, MaskReader, Source
 from ovdeploy.data.formats.regions import open_regions
@@ -143,14 +143,22 @@ class MaskFolderReader(MaskReader[_MaskFolder]):
         return open_pairs(pairs, images, found.masks or images, encoder, source.options)
 
 
-def open_pairs(pairs: Sequence[Pair], images: Path, masks: Path, encoder: Encoder, options: DataOptions) -> Indexed:
+def open_pairs(
+    pairs: Sequence[Pair],
+    images: Path,
+    masks: Path,
+    encoder: Encoder,
+    options: DataOptions,
+    groups: Groups | None = None,
+) -> Indexed:
     """Return a dataset of pairs of an image and its mask file. A file that names the classes is sought near the two
     folders.
     """
     class_file = next(_class_files(images, masks), None)
     classes, names = _classes(class_file, encoder.manifest) if class_file else ({}, None)
     read = functools.partial(_mask, classes=classes, class_file=class_file)
-    dataset = file_dataset([(image, functools.partial(read, target)) for image, target in pairs], encoder, options)
+    entries = [(image, functools.partial(read, target)) for image, target in pairs]
+    dataset = file_dataset(entries, encoder, options, groups)
     dataset.class_names = names
     return dataset
 

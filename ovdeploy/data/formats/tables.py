@@ -13,7 +13,7 @@ from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.cell_numbers import is_quantity
 from ovdeploy.data.dataset import Dataset, Indexed
-from ovdeploy.data.file_datasets import file_dataset
+from ovdeploy.data.file_datasets import Groups, file_dataset
 from ovdeploy.data.folders import is_item_file, starts_with_item
 from ovdeploy.data.formats.base import Source, TableReader
 from ovdeploy.data.items import TRANSCRIPT_NAMES
@@ -92,27 +92,34 @@ def _open_table(path: Path, source: Source) -> Indexed:
     journal.note(f"{note}, {told}" if labelled else note)
     has_target_files = len(labels) == 1 and all(is_item_file(cells[labels[0]]) for _, cells in rows)
     if has_target_files and Task.of(encoder.manifest).label_type in (TargetImage, Mask):
-        columns = (locate_all([cells[column] for _, cells in rows], path) for column in (inputs[0], labels[0]))
-        return _open_listed_pairs(list(zip(*columns, strict=True)), header[labels[0]], path, encoder, options)
+        files, others = (locate_all([cells[column] for _, cells in rows], path) for column in (inputs[0], labels[0]))
+        pairs = list(zip(files, others, strict=True))
+        return _open_listed_pairs(pairs, header[labels[0]], source, path, _groups_of(files, rows, group))
     if labelled:
         rows = without_unlabelled(header, rows, encoder.manifest, path)
     targets, names = read_targets(header, rows, [] if has_transcripts else labels, encoder.manifest, path)
     if has_transcripts and labels:
         targets = [Transcript(cells[labels[0]]) for _, cells in rows]
-    groups = [None if group is None else cells[group] or None for _, cells in rows]
     if encoder.modality.suffixes:
         files = locate_all([cells[inputs[0]] for _, cells in rows], path, encoder.modality)
-        by_file = None if group is None else dict(zip(files, groups, strict=True))
-        dataset = file_dataset(list(zip(files, targets, strict=True)), encoder, options, by_file)
+        dataset = file_dataset(list(zip(files, targets, strict=True)), encoder, options, _groups_of(files, rows, group))
         dataset.class_names = names
         return dataset
 
     def load(index: int) -> Sample:
         number, cells = rows[index]
         text = tuple(cells[column] for column in inputs) if len(inputs) == 2 else cells[inputs[0]]
-        return Sample.of(encoder(text), targets[index], f"line {number} of {path}", groups[index])
+        own_group = None if group is None else cells[group] or None
+        return Sample.of(encoder(text), targets[index], f"line {number} of {path}", own_group)
 
     return Indexed(len(rows), load, names)
+
+
+def _groups_of(files: Sequence[Path], rows: list[Row], column: int | None) -> Groups | None:
+    """Return the group that each row gives its file, or None if the table has no column of groups."""
+    if column is None:
+        return None
+    return {file: cells[column] or None for file, (_, cells) in zip(files, rows, strict=True)}
 
 
 def _transcript_column(
@@ -145,7 +152,7 @@ def _transcript_column(
 
 
 def _open_listed_pairs(
-    pairs: list[tuple[Path, Path]], column: str, path: Path, encoder: Encoder, options: DataOptions
+    pairs: list[tuple[Path, Path]], column: str, source: Source, path: Path, groups: Groups | None
 ) -> Indexed:
     """Return a dataset of pairs of an image file and a target file, which the table at `path` lists.
 
@@ -154,14 +161,14 @@ def _open_listed_pairs(
     """
     from ovdeploy.data.formats.masks import open_pairs
 
+    encoder = source.encoder
     task = Task.of(encoder.manifest)
     if (segmenter := manifest_for_masks(encoder.manifest)) and (
         segmenter.task == task.name or "mask" in column.lower()
     ):
-        return open_pairs(pairs, path.parent, path.parent, Encoder(segmenter, encoder.files), options)
-    return file_dataset(
-        [(image, functools.partial(target_from, task, file)) for image, file in pairs], encoder, options
-    )
+        return open_pairs(pairs, path.parent, path.parent, Encoder(segmenter, encoder.files), source.options, groups)
+    entries = [(image, functools.partial(target_from, task, file)) for image, file in pairs]
+    return file_dataset(entries, encoder, source.options, groups)
 
 
 def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Sequence[str]) -> Table:
