@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ _WITHOUT_WEIGHTS: dict[str, Callable[[], nn.Module]] = {
     "hardswish": nn.Hardswish,
     "tanh": nn.Tanh,
     "sigmoid": nn.Sigmoid,
+    "softmax": lambda: nn.Softmax(1),
+    "log_softmax": lambda: nn.LogSoftmax(1),
 }
 
 
@@ -67,12 +70,13 @@ class SavedHead:
         return [place for place in range(last) if place not in self.layers]
 
     def put_into(self, module: nn.Module, names: Sequence[str] | None = None) -> None:
-        """Replace the module's head by this one, with the layers of these `names` in its gaps.
+        """Replace the module's head by this one, with the layers of these `names` in its gaps, and then at its end.
 
         Without names, the gaps change nothing in a batch of vectors.
         """
-        fillers = (_WITHOUT_WEIGHTS[name]() for name in names or ["flatten"] * len(self.gaps))
-        layers = self.layers | dict(zip(self.gaps, fillers, strict=True))
+        fillers = [_WITHOUT_WEIGHTS[name]() for name in names or ["flatten"] * len(self.gaps)]
+        places = (place for place in itertools.count() if place not in self.layers)
+        layers = self.layers | dict(zip(places, fillers, strict=False))
         head = layers[None] if None in layers else nn.Sequential(*(layers[place] for place in range(len(layers))))
         module.set_submodule(self.path, head)
 
@@ -109,18 +113,24 @@ def replace_head(module: nn.Module, weights: Weights, given: Any) -> list[str] |
         return None
     typed = re.findall(r"\w+", given) if isinstance(given, str) else list(given or ())
     names = [choose("layer", name, _WITHOUT_WEIGHTS) for name in typed]
-    if head.gaps and not names and len(head.layers) == 1:
+    if None in head.layers:
+        if names:
+            raise InputError(f"{HEAD_LAYERS} is for a sequence of layers, and '{head.path}' is one linear layer.")
+    elif not names and len(head.layers) == 1:
+        # Weights cannot show what follows the last layer, either.
+        example = ",".join([*["dropout"] * len(head.gaps), "sigmoid"])
         journal.assume(
-            f"'{head.path}' was replaced by dropout and a linear layer (name others with --arch-arg {HEAD_LAYERS}=relu)"
+            f"'{head.path}' was replaced by {'dropout and ' if head.gaps else ''}a linear layer with nothing after it "
+            f"(name the layers without weights, as in --arch-arg {HEAD_LAYERS}={example})"
         )
-    elif len(names) != len(head.gaps):
+    elif len(names) < len(head.gaps):
         known = {place: type(layer).__name__ for place, layer in head.layers.items()}
         shown = ", ".join(known.get(place, "?") for place in range(len(known) + len(head.gaps)))
         example = ",".join(["relu", *["dropout"] * len(head.gaps)][: len(head.gaps)])
         raise InputError(
             f"'{head.path}' was replaced by a head of {shown}, and weights cannot tell the layers without any. Name "
-            f"those {len(head.gaps)} in order, such as --arch-arg {HEAD_LAYERS}={example}; choose from "
-            f"{', '.join(_WITHOUT_WEIGHTS)}. For any other head, name your own factory with --arch."
+            f"those {len(head.gaps)} in order, and then any at its end, such as --arch-arg {HEAD_LAYERS}={example}; "
+            f"choose from {', '.join(_WITHOUT_WEIGHTS)}. For any other head, name your own factory with --arch."
         )
     head.put_into(module, names)
     return names or None

@@ -105,15 +105,17 @@ class SentenceConfig:
             or arguments.get("model_max_length")
             or self.encoder.get("max_seq_length")
         )
-        if limit is not None and not (isinstance(limit, int | float) and limit >= 1 and limit % 1 == 0):
-            raise InputError(f"The model's config limits texts to {limit!r} tokens. Write a whole number there.")
+        limit = _count(limit, "limits texts to {!r} tokens")
+        default_prompt = self.whole.get("default_prompt_name")
+        if default_prompt and default_prompt not in (self.whole.get("prompts") or {}):
+            raise InputError(f"The model's default_prompt_name is {default_prompt!r}, which is none of its prompts.")
         text = dataclasses.replace(
             text,
-            max_length=min(int(limit or text.max_length), positions),
+            max_length=min(limit or text.max_length, positions),
             pad_side=arguments.get("padding_side") or text.pad_side,
             cut_side=arguments.get("truncation_side") or text.cut_side,
             prompts=self.whole["prompts"] if any((self.whole.get("prompts") or {}).values()) else None,
-            default_prompt=self.whole.get("default_prompt_name"),
+            default_prompt=default_prompt,
         )
         if message := self._setting("modality_config", "message"):
             journal.note("Texts go through the model's chat template")
@@ -139,7 +141,7 @@ class SentenceConfig:
         # The library pools a prompt that stands in a chat template, whatever this setting says.
         if not pooling.get("include_prompt", True) and not self._setting("modality_config", "message"):
             pooling = {**pooling, "prompts": _prompt_tokens(metadata)}
-        size = self.whole.get("truncate_dim")
+        size = _count(self.whole.get("truncate_dim"), "cuts vectors to {!r} dimensions")
         steps = [pooling, *later]
         if size:
             steps.append({"type": "Truncate", "size": size})
@@ -154,6 +156,13 @@ class SentenceConfig:
         if file := self.locate(f"{folder}/pytorch_model.bin"):
             return read_content(file)
         raise InputError(f"The weights of the module {folder} are missing.")
+
+
+def _count(value: Any, what: str) -> int | None:
+    """Return a setting that is a count, if it is set. `what` says what it does, with a place for the value."""
+    if value is not None and not (isinstance(value, int | float) and value >= 1 and value % 1 == 0):
+        raise InputError(f"The model's config {what.format(value)}. Write a whole number there.")
+    return None if value is None else int(value)
 
 
 def _json(locate: Locate, path: str) -> Any:

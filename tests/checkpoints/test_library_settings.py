@@ -166,3 +166,12 @@ def test_the_task_counts_when_the_weights_are_named_in_place_of_their_folder(sav
 def test_a_length_limit_that_is_no_number_is_refused(saved):
     with pytest.raises(InputError, match="limits texts to 'n/a' tokens"):
         load_model(edited(saved / "embedder", ENCODER_FILE, max_seq_length="n/a"), {})
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [({"truncate_dim": "n/a"}, "cuts vectors to 'n/a'"), ({"default_prompt_name": "qeury"}, "none of its prompts")],
+)
+def test_a_size_or_a_default_prompt_that_cannot_be_is_refused(saved, setting, message):
+    with pytest.raises(InputError, match=message):
+        load_model(edited(saved / "embedder", WHOLE_FILE, **setting), {})

@@ -54,6 +54,19 @@ def test_a_head_that_may_have_an_activation_asks_for_it_and_keeps_it():
     assert isinstance(build_architecture(arch, loaded.arguments, model.state_dict()).module.fc[2], nn.Tanh)
 
 
+@pytest.mark.parametrize(
+    ("layers", "names"),
+    [
+        ((nn.Linear(1024, 1), nn.Sigmoid()), "sigmoid"),
+        ((nn.Linear(1024, 8), nn.ReLU(), nn.Linear(8, 3), nn.LogSoftmax(1)), "relu,log_softmax"),
+    ],
+)
+def test_a_head_may_end_in_a_layer_without_weights(layers, names):
+    model = saved_with(torchvision.models.shufflenet_v2_x0_5(), "fc", nn.Sequential(*layers))
+    loaded = load_model("model.pth", {"arch": "torchvision:shufflenet_v2_x0_5", "arch_args": {"head_layers": names}})
+    torch.testing.assert_close(loaded.module(X), model(X))
+
+
 def test_a_head_that_lacks_a_layer_is_no_replaced_one():
     weights = torchvision.models.mobilenet_v3_small().state_dict()
     torch.save({name: tensor for name, tensor in weights.items() if "classifier.3" not in name}, "model.pth")
