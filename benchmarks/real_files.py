@@ -260,7 +260,10 @@ def main() -> None:
         if arguments.names and not any(name in title for name in arguments.names):
             continue
         with tempfile.TemporaryDirectory() as scratch:
-            passed, told = outcome(real, arguments.data, arguments.downloads, Path(scratch))
+            try:
+                passed, told = outcome(real, arguments.data, arguments.downloads, Path(scratch))
+            except ovdeploy.OvdeployError as error:
+                passed, told = False, f"exported, and refuses a real input: {error}"
         misses += not passed
         print(f"{'ok  ' if passed else 'MISS'} {title:<62} {told}", flush=True)
     sys.exit(1 if misses else 0)
