@@ -23,7 +23,7 @@ from ovdeploy.graph.probe_shapes import ProbeShapes
 from ovdeploy.graph.residuals import find_residuals
 from ovdeploy.simplifying.last_block import tokens_read
 from ovdeploy.simplifying.rewrites import simplified
-from ovdeploy.symbolic import Symbol, symbol, where
+from ovdeploy.symbolic import Symbol, symbol, vector, where
 from ovdeploy.transforms.merged_graph import MERGING, name_added_nodes
 from ovdeploy.transforms.token_matching import scaled_like
 
@@ -214,10 +214,21 @@ def _merge(
     is_used = is_wanted & (sizes.apply(ops.gather_elements, kept, 1) > 0)
     # The first token stays by itself.
     may_join = is_used[:, :, None] & (places < 1)[:, None].equals(is_first[None])[None]
-    partners = where(may_join, likeness.take(kept, 1, batch_dims=1), _RULED_OUT).top(1, 1)[1]
+    partners = where(may_join, _rows_at(likeness, kept), _RULED_OUT).top(1, 1)[1]
     joins = where(partners.astype(np.int32).equals(places[None, :, None]), sizes[:, None], 0)
     new_sizes = joins.sum(2)
     return (joins / new_sizes.at_least(1)[:, :, None]).apply(ops.matmul, tokens, False, False), new_sizes
+
+
+def _rows_at(square: Symbol, places: Symbol) -> Symbol:
+    """Return the rows at these places of each text's square matrix.
+
+    The texts' rows are put in one list, since a Gather by batch can crash the CPU on short rows of a static shape.
+    """
+    texts = places.apply(ops.shape_of, "i32")[0]
+    count = _length(square)
+    rows = square.apply(ops.reshape, vector(-1, count, dtype=np.int32), False)
+    return rows.take(places.astype(np.int32) + (_places(texts) * count)[:, None])
 
 
 def _length(rows: Symbol) -> Symbol:

@@ -95,7 +95,8 @@ def match_by_attention(
     ranked = ops.topk(worth, patches, 1, "max", "value").output(1)
     kept = part(ranked, 0, staying)
     merged = part(ranked, staying, patches)
-    to_kept = pick(ops.transpose(pick(likeness, merged), np.array([0, 2, 1])), kept)
+    # Not picked from `likeness`: the CPU's Gather can crash the process on rows of up to 16 numbers.
+    to_kept = ops.matmul(pick(keys, kept), pick(keys, merged), False, True)
     partners = ops.squeeze(ops.topk(to_kept, 1, 1, "max", "none").output(1), 1)
     return Matching(
         kept=_between(np.arange(special), pick_numbers(tokens, kept), np.arange(0), staying),

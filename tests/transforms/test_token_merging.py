@@ -74,6 +74,13 @@ def test_one_token_of_each_kind_stays_and_the_outputs_do_not_change(bundle):
     np.testing.assert_allclose(run(too_few, x)[1:], run(too_few, x[1:]), atol=1e-4)
 
 
+def test_no_short_rows_are_gathered_by_batch(bundle):
+    """With AVX-512, that kernel reads past its indices, and crashes only if no memory follows them."""
+    merged = with_kept_tokens(bundle.read_model(), [0.75, 0.25, 3 / 64])
+    picks = [n for n in merged.get_ops() if n.get_type_name() == "Gather" and n.get_attributes()["batch_dims"]]
+    assert picks and min(node.get_input_partial_shape(0)[2].get_length() for node in picks) > 16
+
+
 def test_a_schedule_keeps_its_block_numbers_in_a_pruned_model(bundle):
     graph = bundle.read_model()
     first, second, _ = (layer for layer in find_unit_layers(graph) if layer.count == 2)
