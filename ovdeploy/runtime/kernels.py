@@ -24,6 +24,7 @@ _PRECISIONS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f32": "f
 _FACTS = ("layerType", "originalLayersNames", "execTimeMcs")
 # The recurrent kernels of the CPU and of the GPU.
 _SEQUENCES = ("RNNSeq", "LSTM_Seq")
+_WEIGHTED = ("FullyConnected", "Convolution")
 _COMPUTES = re.compile("convolution|fullyconnected|matmul|gemm|rnn|lstm|gru", re.IGNORECASE)
 
 
@@ -117,6 +118,7 @@ def layer_precisions(
         for kernel in sorted(kernels, key=lambda kernel: kernel.computes)
         for source in kernel.sources
     }
+    precisions.update(_of_renamed_layers(nodes, kernels, own_names))
     precisions.update(_of_two_way_layers(nodes, kernels, own_names))
     return [
         Layer(
@@ -127,6 +129,21 @@ def layer_precisions(
         )
         for node in nodes
     ]
+
+
+def _of_renamed_layers(nodes: list[ov.Node], kernels: list[Kernel], known: Mapping[str, str]) -> dict[str | None, str]:
+    """Return the precision of the layers whose kernels kept none of the names in `known`, by the layer's name.
+
+    That happens to a linear layer after fused INT8 attention. The result is empty unless there are as many such
+    kernels as layers, all in one precision.
+    """
+    owners = [(k, {module_of(name, known) for name in k.sources} - {None}) for k in kernels if k.computes]
+    named = {name for _, names in owners for name in names}
+    layers = [n for n in nodes if n.get_type_name() not in RECURRENT and n.get_friendly_name() not in named]
+    found = [kernel.precision for kernel, names in owners if not names and kernel.kind in _WEIGHTED]
+    if len(found) != len(layers) or len(set(found)) != 1:
+        return {}
+    return {layer.get_friendly_name(): found[0] for layer in layers}
 
 
 def _of_two_way_layers(nodes: list[ov.Node], kernels: list[Kernel], known: Mapping[str, str]) -> dict[str | None, str]:
