@@ -44,7 +44,8 @@ def _brief_timings():
 
 
 def _answer_default_precision(patch, answer):
-    for module in ("benchmarking.measuring", "benchmarking.preview", "compression.inputs", "runtime.arithmetic"):
+    modules = ("benchmarking.measuring", "benchmarking.preview", "compression.inputs", "runtime.arithmetic")
+    for module in (*modules, "search.study.fixed"):
         patch.setattr(f"ovdeploy.{module}.default_precision", answer)
 
 

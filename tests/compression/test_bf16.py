@@ -12,6 +12,7 @@ import tiny
 from fake_devices import Bf16Core, Device, FakeCore
 from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.startup import Startup, StartupJob
+from ovdeploy.search.study.fixed import in_float_arithmetic
 
 pytestmark = pytest.mark.usefixtures("own_default")
 
@@ -53,6 +54,14 @@ def test_a_miss_in_bf16_leaves_the_float_parts_in_fp32(cli, model, images, monke
     assert "The float parts stay in FP32, since in BF16" in shown.err
     assert (shown.status, shown.json["looks"], shown.json["inference_precisions"]) == (0, 1, ["f32"])
     assert (shown.json["float_precision"], runs_in("out.ov")) == ("BF16", "f32")
+
+
+def test_bf16_is_a_candidate_only_on_a_cpu_that_is_faster_in_it(monkeypatch):
+    with monkeypatch.context() as patch:
+        Bf16Core(patch)
+        assert "BF16" in in_float_arithmetic("CPU")
+        patch.setattr("ovdeploy.search.study.fixed.default_precision", lambda _: "f32")
+        assert "BF16" not in in_float_arithmetic("CPU")
 
 
 def test_without_data_bf16_is_not_used(bundle, monkeypatch):

@@ -30,7 +30,7 @@ def int8_misses_three_times(monkeypatch):
 
 
 def test_the_last_test_goes_to_bf16_which_wins_even_if_it_is_not_confirmed(
-    bundle, images, monkeypatch, int8_misses_three_times
+    bundle, images, monkeypatch, int8_misses_three_times, own_default
 ):
     Bf16Core(monkeypatch)
     # The stand-in's kernels are really FP32.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.devices import capabilities
 from ovdeploy.search.onnx_ptq import OnnxQuantization
 from ovdeploy.search.study.trial_runner import TrialModel, TrialRunner
@@ -32,7 +33,10 @@ FIXED_RECIPES = {
 
 def in_float_arithmetic(device: str) -> list[str]:
     """Return the names of the fixed candidates BF16 and FP16, if the device supports them, and of INT8 weights."""
-    offered = capabilities(device)
+    offered = set(capabilities(device))
+    if device == "CPU" and default_precision(device) != "bf16":
+        # Some CPUs list BF16 and are no faster in it, so it would win on an estimate that is wrong for them.
+        offered.discard(BF16)
     return [*(name for name in (BF16, FP16) if name in offered), INT8_WEIGHTS]
 
 
