@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 _OPTIONS: Groups = {
     shared.COMMON: [
         *options_of(PredictSettings, "top_k", "threshold", "candidates"),
-        option(DetectorSettings, "nms_threshold"),
         shared.OUTPUT.with_help(
             "A .json, .csv, .npy, .srt or .vtt file, or a folder for masks or output images.", metavar="PATH"
         ),
         option(PredictSettings, "draw"),
     ],
+    "Detectors": [option(DetectorSettings, "nms_threshold")],
     "Runtime": [shared.DEVICE, option(PredictSettings, "fallback"), shared.INFERENCE_PRECISION],
     "Reading data": [
         *options_of(ReadingSettings, "skip_bad", "input_column"),
@@ -53,7 +53,6 @@ def predict(
     ovdeploy predict model.int8.ov cat.jpg photos/ --top-k 3
     ovdeploy predict detector.ov photos/ --draw drawn/ -o boxes.csv
     ovdeploy predict encoder.ov "a great film" texts.txt -o vectors.npy
-    ovdeploy predict whisper.ov talk.mp3 --language en -o talk.srt
     """
     result = ovdeploy.predict(model, inputs, keep_masks=False, **options)
     return render_predictions(result, options.get("output"), options.get("draw"))
