@@ -77,7 +77,7 @@ def test_a_package_is_one_graph_that_skips_the_later_stages(save, batch, data):
     graph = ov.Core().read_model(ovdeploy.package(save(batch=batch), data=data).path / "model.xml")
     kinds = [node.get_type_name() for node in graph.get_ops()]
     assert (kinds.count("If"), kinds.count("MatMul")) == (1, 2)
-    compiled = ov.compile_model(graph, "CPU")
+    compiled = ov.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     easy = np.flatnonzero(cascades.stages_taken(ROWS) == 0)[:4]
     for rows in (easy, *np.split(np.arange(48), 12)):
         assert_allclose(compiled(ROWS[rows])["probabilities"], softmax(ANSWERS[rows]), atol=1e-4)
