@@ -1,36 +1,35 @@
-"""Holds the calibration, search and held-out samples, scores models on them, and counts the held-out tests."""
+"""Scores models against the float model on a run's samples, and counts the held-out tests."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import functools
-import itertools
+import inspect
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.data.dataset import Indexed, mixed_calls, stack, unstack
-from ovdeploy.data.related import identities
+from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.data.splits import Split
 from ovdeploy.evaluation.baseline import require_meaningful_baseline
+from ovdeploy.evaluation.batch_check import is_batch_invariant
 from ovdeploy.evaluation.budget import TEST_SHARES, Budget, Verdict
+from ovdeploy.evaluation.distance import Distance, distance_between
 from ovdeploy.evaluation.formatting import format_drop, format_metric
 from ovdeploy.evaluation.kept_outputs import keep_outputs_of_bundle, seconds_saved
 from ovdeploy.evaluation.memory import LARGE_MODEL_BYTES, release_memory
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
-from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
 from ovdeploy.evaluation.preprocessing_check import require_right_preprocessing
-from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order, outputs_with_documents, own_documents
+from ovdeploy.evaluation.rare_classes import of_rare_classes
+from ovdeploy.evaluation.run_samples import RunSamples
+from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order, outputs_with_documents
 from ovdeploy.modalities.text import warn_of_truncation
-from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import with_towers
 from ovdeploy.runtime.onnx_session import OnnxSession
@@ -42,7 +41,6 @@ from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.choosing import task_for_labels
 from ovdeploy.tasks.judging import disagreement
 from ovdeploy.tasks.metrics import Check, Metric, Parts
-from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.ranking import top_order
 from ovdeploy.tasks.samples import Sample
 
@@ -50,28 +48,15 @@ _DISTANCE_SAMPLES = 16
 # Of each of those, where they are queries, which may have hundreds.
 _DISTANCE_PASSAGES = 8
 _FIRST_SCREEN = 64
-_TIMED_SAMPLES = 128
-_TIMED_BYTES = 100e6
 # A candidate is dropped early only if chance would make it look so bad once in a thousand times.
 _HOPELESS_TAIL = 0.001
 _TRAINING_SAMPLES = 96
 _SMALL_SAMPLE_BYTES = 1e6
-# A class is rare if another has this many times its samples.
-_RARE = 10
 _RARE_SAMPLES = 32
 # Where chance alone takes more of the budget than this, only a model that is all but float could be confirmed.
 _MOST_FOR_CHANCE = 0.7
 
 Model = ModelEngine | OnnxSession
-
-
-@dataclass(frozen=True)
-class Distance:
-    """How far a model's outputs are from the float model's on a few samples: far less noisy than a metric on many."""
-
-    divergence: float
-    # The share of the error that is the same on every sample.
-    offset_share: float
 
 
 @dataclass(frozen=True)
@@ -108,7 +93,7 @@ def _counts_classes(metric: Metric) -> bool:
     return any(check.class_count for check in metric.checks)
 
 
-class Evaluator:
+class Evaluator(RunSamples):
     """Holds a run's samples, and measures candidates on them against the float model.
 
     A search may call `distance`, `screen` and `validate` as often as it likes. Only `select` and the check of `package`
@@ -127,13 +112,9 @@ class Evaluator:
         lower_is_better: bool = False,
         keeps_index: bool = False,
     ) -> None:
-        self.source = source
+        super().__init__(source, split)
         self.budget = budget
-        self._split = split
         self._original = source
-        self.signature = source.signature
-        self.data = split.data
-        self.calibration = split.calibration
         self._device = device
         self._reference: ModelEngine | None = _float_engine(source, device)
         indices = split.outside_calibration
@@ -203,14 +184,9 @@ class Evaluator:
         """
         self._scorer.baseline(self._split.outside_calibration)
         other = copy.copy(self)
-        for name, attribute in vars(Evaluator).items():
-            if isinstance(attribute, functools.cached_property):
-                vars(other).pop(name, None)
-        other.source = source
-        other.signature = source.signature
-        other.data = data
-        other.calibration = calibration
-        other._split = dataclasses.replace(self._split, data=data, calibration=calibration)
+        for name, _ in inspect.getmembers(Evaluator, lambda member: isinstance(member, functools.cached_property)):
+            vars(other).pop(name, None)
+        RunSamples.__init__(other, source, dataclasses.replace(self._split, data=data, calibration=calibration))
         other.task = Task.of(dataclasses.replace(source.manifest, task=self.task.manifest.task))
         other._reference = _float_engine(source, self._device)
         other._scorer = copy.copy(self._scorer)
@@ -230,46 +206,6 @@ class Evaluator:
     def is_clearly_lost(self, model: Model, title: str) -> bool:
         """Return whether the first few search samples show that the model is far over the budget."""
         return self.is_hopeless(self._scorer.compare(model, self._split.search[:_FIRST_SCREEN], f"Trying {title}"))
-
-    @property
-    def search_samples(self) -> Indexed:
-        return self.data.subset(self._split.search)
-
-    @property
-    def steering_samples(self) -> Indexed:
-        """The search samples that no transform is fitted to."""
-        return self.data.subset(self._split.steering)
-
-    @property
-    def spare_samples(self) -> Indexed:
-        """The other search samples, which a transform may be fitted to if it has too few others."""
-        return self.data.subset(self._split.spare)
-
-    @property
-    def scored_samples(self) -> Indexed:
-        """The search and held-out samples."""
-        return self.data.subset(self._split.outside_calibration)
-
-    @property
-    def whole_calibration(self) -> Indexed:
-        """The calibration samples with all of their calls."""
-        return self._split.whole_calibration or self.calibration
-
-    @property
-    def judged_towers(self) -> list[str]:
-        """The names of the further towers for which the scored samples bring data, such as each image's captions."""
-        return [tower.name for tower in self.source.manifest.towers if own_documents([self.data[0]], tower.name)]
-
-    @functools.cached_property
-    def tower_calibration(self) -> dict[str, Indexed]:
-        """For each tower that is judged, the documents that came with the calibration samples, if there are any."""
-        documents = {name: own_documents(self.calibration, name) for name in self.judged_towers}
-        return {name: Indexed(len(own), own.__getitem__) for name, own in documents.items() if own}
-
-    @property
-    def unlabelled(self) -> Indexed | None:
-        """All of the user's calibration data, where the run keeps that for fitting."""
-        return self._split.unlabelled
 
     @property
     def allowed_drop(self) -> float:
@@ -302,46 +238,14 @@ class Evaluator:
         records = baseline.of_checks(indices)
         return [(check, check.parts(own)) for check, own in zip(metric.checks, records, strict=False)]
 
-    def fingerprints(self) -> frozenset[bytes]:
-        """Return the hashes of the search and held-out samples, so that training can leave those out."""
-        return frozenset(key for sample in self.scored_samples for key in identities(sample))
-
     @property
     def feeds(self) -> list[Tensors]:
         """The samples that `distance` uses, as inputs of the model."""
         return [stack([sample], self.signature.fixed_batch) for sample in self._few]
 
-    def typical_feed(self) -> Tensors:
-        """Return a real sample of middling size, as the inputs to estimate a model's time on."""
-        samples = list(self.data.subset(self._split.held_out[:9]))
-        samples.sort(key=lambda sample: sum(array.size for array in sample.inputs.values()))
-        return stack([samples[len(samples) // 2]], self.signature.fixed_batch)
-
-    def varied_feeds(self) -> list[Tensors]:
-        """Return the inputs of many held-out samples, to time a model on. Large samples give fewer."""
-        feeds = []
-        held_bytes = 0
-        for sample in mixed_calls(self.data.subset(self._split.held_out), _TIMED_SAMPLES):
-            feeds.append(stack([sample], self.signature.fixed_batch))
-            held_bytes += sum(array.nbytes for array in feeds[-1].values())
-            if held_bytes > _TIMED_BYTES:
-                break
-        return feeds
-
     def distance(self, model: Model) -> Distance:
         """Measure how far the model's outputs are from the float model's, on a few search samples without labels."""
-        # A tower that stays in float adds no error, and need not be compiled for this.
-        run = outputs_with_documents if self.tower_calibration else outputs_in_order
-        outputs = run(model, self._few)
-        divergence = self.task.distance(self._float_outputs, outputs)
-        firsts = [(first_output(a), first_output(b)) for a, b in zip(self._float_outputs, outputs, strict=True)]
-        if len({array.shape for pair in firsts for array in pair}) > 1:
-            return Distance(divergence, 0.0)
-        errors = np.nan_to_num([got.astype(np.float64) - wanted for wanted, got in firsts])
-        # An infinite output has become the largest float.
-        with np.errstate(over="ignore", invalid="ignore"):
-            offset_share = np.square(errors.mean(0)).sum() / max(np.square(errors).mean(0).sum(), 1e-30)
-        return Distance(divergence, float(offset_share))
+        return distance_between(self._float_outputs, self._outputs_on_few(model), self.task)
 
     def rough_distance(self, model: Model) -> float:
         """Return the output error as `distance` does, but sooner: a large model runs on a third of the samples."""
@@ -427,7 +331,7 @@ class Evaluator:
         if verdict.is_unconfirmed:
             reason = "; ".join(verdict.doubts) or f"drop up to {format_drop(verdict.drop_bound, verdict.is_share)}"
             journal.note(f"The {verdict.samples:,} held-out samples cannot confirm {title}: {reason}")
-        if verdict.met is not False and not self._is_batch_invariant(model):
+        if verdict.met is not False and not is_batch_invariant(model, self.signature, self._few):
             verdict = dataclasses.replace(
                 verdict, met=False, faults=("a sample's outputs change with the batch that it is in",)
             )
@@ -476,36 +380,13 @@ class Evaluator:
 
     @functools.cached_property
     def _rare(self) -> list[int]:
-        """The indices of the search samples of rare classes: one of each class, then a second of each, and so on."""
-        search = self._split.search
-        found = list[tuple[int, int, int]]()
-        for check, records in zip(self.metric.checks, self._baseline.of_checks(search), strict=False):
-            if check.is_of_classes:
-                parts = check.parts(records)
-                classes = parts.part[parts.numerator > 0]
-                rows = parts.sample[parts.numerator > 0]
-                counts = np.bincount(classes, minlength=1)
-                for rare in np.flatnonzero((counts > 0) & (counts * _RARE <= counts.max())):
-                    found += [(turn, counts[rare], search[row]) for turn, row in enumerate(rows[classes == rare])]
-        return list(dict.fromkeys(index for _, _, index in sorted(found)))
+        return of_rare_classes(self._split.search, self._baseline)
 
     @functools.cached_property
     def _float_outputs(self) -> list[Tensors]:
+        return self._outputs_on_few(self.reference)
+
+    def _outputs_on_few(self, model: Model) -> list[Tensors]:
+        # A tower that stays in float adds no error, and need not be compiled for this.
         run = outputs_with_documents if self.tower_calibration else outputs_in_order
-        return run(self.reference, self._few)
-
-    def _is_batch_invariant(self, model: Model) -> bool:
-        """Return whether a few samples get the same outputs together in a batch as one by one.
-
-        OpenVINO has compiled partly quantized graphs that were right only for a batch's first sample.
-        """
-        if not self.signature.batched or self.signature.fixed_batch:
-            return True
-        shapes = [[array.shape for array in sample.inputs.values()] for sample in self._few]
-        alike = [sample for sample, own in zip(self._few, shapes, strict=True) if own == shapes[0]][:3]
-        samples = alike if len(alike) > 1 else alike * 2
-        together = unstack(model(stack(samples)), self.signature, len(samples))
-        apart = [model(sample.inputs) for sample in samples]
-        cases = [compare_outputs(*pair, "", TOLERANCES["int8"]) for pair in zip(apart, together, strict=True)]
-        floats = [spec.dtype.startswith("float") for spec in self.signature.outputs]
-        return Parity.of([list(itertools.compress(case, floats)) or case for case in cases]).passed
+        return run(model, self._few)

@@ -16,7 +16,8 @@ from ovdeploy.compression.results import Trial
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
 from ovdeploy.evaluation.budget import Budget
-from ovdeploy.evaluation.evaluator import Distance, Evaluator
+from ovdeploy.evaluation.distance import Distance
+from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.graph.names import module_of

@@ -8,7 +8,8 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.calibration.backend import Backend
 from ovdeploy.compression.results import Trial
-from ovdeploy.evaluation.evaluator import Distance, Evaluator
+from ovdeploy.evaluation.distance import Distance
+from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.evaluation.paired_scores import PairedScores

@@ -10,7 +10,8 @@ import optuna
 
 from ovdeploy import journal
 from ovdeploy.calibration.backend import Backend
-from ovdeploy.evaluation.evaluator import Distance, Evaluator
+from ovdeploy.evaluation.distance import Distance
+from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.search.precision.search import PrecisionSearch
 from ovdeploy.search.study.storage import secured_in
