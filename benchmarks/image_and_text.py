@@ -108,7 +108,9 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     errors = largest_errors(bundles["float"], files[:_COMPARED_IMAGES], prompts)
     predictors = {side: peers.with_default_settings(bundles[side]) for side in ("float", "intel")}
     predictors["ours"] = Predictor(bundles["ours"], cache=False)
-    vectors = {side: image_vectors(bundles[side], predictor, files) for side, predictor in predictors.items()}
+    # The float model is timed as OpenVINO runs it by default, but drops count from its answers in FP32.
+    scored = predictors | {"float": Predictor(bundles["float"], cache=False)}
+    vectors = {side: image_vectors(bundles[side], predictor, files) for side, predictor in scored.items()}
     # All three have the same text tower, in float.
     texts = predictors["ours"].embed(prompts, modality="text")
     step = Bundle(bundles["ours"]).manifest.steps[-1]
@@ -118,6 +120,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "unseen_images": len(files),
         "top1": {side: float(np.mean((own @ texts.T).argmax(1) == truth)) for side, own in vectors.items()},
         "cosine_to_float": {side: float((own * vectors["float"]).sum(1).mean()) for side, own in vectors.items()},
+        "float_parts": {side: predictor.settings["inference_precision"] for side, predictor in predictors.items()},
         "milliseconds": milliseconds(predictors, files[: arguments.timed]),
     }
 
