@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -72,12 +73,15 @@ class Tower:
         signature: What it takes and gives.
         preprocessing: How an item becomes its tensors.
         precision: What it was compressed to, such as "int8". None if it is in float, as it was exported.
+        inference_precisions: The float arithmetics that its verdict covers, if it was compressed and judged alone.
+            Empty where those are the model's.
     """
 
     name: str
     signature: Signature
     preprocessing: Modality
     precision: str | None = None
+    inference_precisions: tuple[str, ...] = added_field(())
 
     def __post_init__(self) -> None:
         _require_graph_name(self.name)
@@ -204,9 +208,12 @@ class Manifest:
         """Return the further tower of this name, or None if the model has none."""
         return next((tower for tower in self.towers if tower.name == name), None)
 
-    def with_compressed_towers(self, names: Collection[str], precision: str) -> tuple[Tower, ...]:
-        """Return the model's further towers, with `precision` recorded in those that are named."""
-        return tuple(replace(tower, precision=precision) if tower.name in names else tower for tower in self.towers)
+    def with_compressed_towers(
+        self, names: Collection[str], precision: str, inference_precisions: tuple[str, ...] = ()
+    ) -> tuple[Tower, ...]:
+        """Return the model's further towers, with these precisions recorded in those that are named."""
+        recorded = functools.partial(replace, precision=precision, inference_precisions=inference_precisions)
+        return tuple(recorded(tower) if tower.name in names else tower for tower in self.towers)
 
     def share_of(self, graph: str) -> float:
         """Return the share of the inputs that the named graph is expected to run on. It is 1 except in a cascade."""
@@ -242,6 +249,9 @@ class Manifest:
         if tower is None:
             return alone
         alone = replace(alone, task=Embedding.name, task_known=True, preprocessing=tower.preprocessing)
+        if tower.inference_precisions:
+            usual, *faster = tower.inference_precisions
+            alone = replace(alone, inference_precision=usual, faster_precision=faster[0] if faster else None)
         if tower.precision:
             return replace(alone, precision=tower.precision)
         # No verdict covers another arithmetic for a tower that was left as it was exported.
@@ -306,7 +316,9 @@ class Manifest:
 
 def _tower_from_json(stored: Mapping[str, Any]) -> Tower:
     signature = Signature.from_json(stored["signature"])
-    return Tower(stored["name"], signature, modality_from_json(stored["preprocessing"]), stored["precision"])
+    preprocessing = modality_from_json(stored["preprocessing"])
+    arithmetics = tuple(stored.get("inference_precisions", ()))
+    return Tower(stored["name"], signature, preprocessing, stored["precision"], arithmetics)
 
 
 def library_versions(names: Iterable[str]) -> dict[str, str]:

@@ -190,9 +190,9 @@ def write_with_tower(folder: Path, whole: Bundle, name: str, tower: Bundle) -> B
     return write_manifest_like(
         folder,
         whole,
-        towers=whole.manifest.with_compressed_towers([name], own.precision),
+        # The verdict is on this tower alone, so the model's own graph keeps its arithmetic.
+        towers=whole.manifest.with_compressed_towers([name], own.precision, own.inference_precisions),
         precision=own.precision,
-        inference_precision=own.inference_precision,
         full_range_weights=own.full_range_weights,
     )
 

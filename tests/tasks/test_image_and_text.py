@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 import ovdeploy
 import tiny_towers
 from ovdeploy import Bundle, InputError, Predictor
-from ovdeploy.bundle.publishing import save_ir, write_manifest
+from ovdeploy.bundle.publishing import save_ir, write_manifest, write_with_tower
 from ovdeploy.graph.precision import graph_precision
 from tiny_towers import COLOURS, picture, siglip_ids
 
@@ -213,6 +213,21 @@ def test_with_only_texts_the_image_tower_stays_in_float(siglip):
     assert precisions_in(result.bundle) == ("fp32", "int8")
     assert Predictor(result.bundle).predict(PICTURES[0], candidates=["green and pink", "red and blue"]).indices[0] == 1
     assert "image tower stays" in ovdeploy.report(result.bundle, data="texts.txt", output="page.html").read_text()
+
+
+@pytest.mark.parametrize("judged", [{"inference_precision": "bf16"}, {"faster_precision": "bf16"}])
+def test_a_text_tower_that_was_judged_alone_has_its_own_arithmetic(siglip, tmp_path, judged):
+    alone = tmp_path / "alone"
+    whole = tmp_path / "whole"
+    alone.mkdir()
+    whole.mkdir()
+    text = siglip.part("text")
+    save_ir(text.read_model(), alone)
+    (alone / "tokenizer.json").write_bytes(text.read_file("tokenizer.json"))
+    tower = write_manifest(alone, dataclasses.replace(text.manifest, **judged))
+    write_with_tower(whole, siglip, "text", tower)
+    assert Bundle(whole).manifest.inference_precisions == ("f32",)
+    assert Bundle(whole).part("text").manifest.inference_precisions == tower.manifest.inference_precisions != ("f32",)
 
 
 def test_without_data_the_weights_of_both_towers_are_compressed(siglip):
