@@ -53,6 +53,7 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=usable_cpus())
     parser.add_argument("--clips", type=int, help="fewer clips than all that were held out")
     parser.add_argument("--minutes", type=float, default=10, help="the length of the recording")
+    parser.add_argument("--only", choices=LEAST_SPEED, help="measure one kind of input")
     parser.add_argument("--no-float", action="store_true", help="leave out the float model, which is the slowest")
     parser.add_argument("--folder", type=Path, default=ROOT / ".cache" / "whisper")
     return parser.parse_args()
@@ -149,7 +150,8 @@ def main() -> None:
         # The first call prepares kernels.
         answers(workers, cases["clips"][0][0], file)
         print("| Input | Library | Seconds | CPU seconds | Speed | WER |\n|---|---|--:|--:|--:|--:|")
-        for kind, own in cases.items():
+        for kind in [arguments.only] if arguments.only else cases:
+            own = cases[kind]
             rows = results[kind] = measured(workers, own, file)
             sound = f"{len(own)} {kind}, {sum(len(wave) for wave, _ in own) / SAMPLE_RATE:.0f} s"
             for title, row in rows.items():

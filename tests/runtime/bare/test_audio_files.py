@@ -95,6 +95,13 @@ def test_a_wav_file_whose_length_was_never_written_is_whole(size, heard):
     assert len(heard(content[:4] + size + content[8:at] + size + content[at + 4 :])) == 2 * made.RATE
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm(heard):
+    content = recording("wav", 440, 1)
+    at = content.index(b"data")
+    body = content[8:at] + b"LIST\x12\0\0\0INFOINAM\x06\0\0\0caf\xe9\xff\0" + content[at:]
+    assert len(heard(b"RIFF" + len(body).to_bytes(4, "little") + body)) == made.RATE
+
+
 def test_the_sound_of_a_video_is_read_and_one_without_sound_is_named(heard):
     assert pitch(heard(recording("webm", 440, 1, video="libvpx"))) == pytest.approx(440, abs=2)
     assert pitch(heard(recording("mp4", 440, 1, video="mpeg4"))) == pytest.approx(440, abs=2)
