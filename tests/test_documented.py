@@ -31,7 +31,7 @@ def test_a_function_documents_each_argument_and_no_other(function):
     assert documented(function, "Args") == list(inspect.signature(function).parameters)
 
 
-@pytest.mark.parametrize("cls", reference.RESULTS, ids=by_name)
+@pytest.mark.parametrize("cls", [ovdeploy.Prediction, *reference.RESULTS], ids=by_name)
 def test_a_result_documents_each_field(cls):
     fields = {field.name for field in dataclasses.fields(cls) if not field.name.startswith("_")}
     assert fields - {name for base in cls.__mro__ for name in documented(base, "Attributes")} == set()

@@ -23,8 +23,6 @@ FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- Written from the code by `make reference`. Do not edit. -->"
 # A docstring's sections, and the heading of the first column where a section is a list of names.
 SECTIONS = {"Args": "Argument", "Attributes": "Field", "Raises": "Raises", "Returns": None, "Yields": None}
-# The methods of a bundle serve the verbs; users only pass it on.
-WITHOUT_METHODS = (ovdeploy.Bundle, Manifest, GraphSpec, Tower)
 
 
 def markdown(text):
@@ -71,14 +69,15 @@ def signature(name, function):
 
 def members(cls):
     """Yield the class's own public methods and properties that have a docstring."""
-    if cls in WITHOUT_METHODS:
+    # A bundle's methods serve the verbs; users only pass it on.
+    if cls is ovdeploy.Bundle:
         return
     for name, member in vars(cls).items():
         if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__:
             yield name, member
 
 
-def described(thing, *, called=True):
+def described(thing):
     """Yield the section on one function or class."""
     name = thing.__name__
     yield f"## {name}"
@@ -86,11 +85,8 @@ def described(thing, *, called=True):
         yield signature(name, thing)
         yield from docstring_blocks(thing)
         return
-    if called and inspect.isfunction(thing.__init__) and thing is not ovdeploy.Prediction:
+    if inspect.isfunction(thing.__init__) and thing is not ovdeploy.Prediction:
         yield signature(name, thing.__init__)
-    bases = [base.__name__ for base in thing.__bases__ if base in RESULTS]
-    if bases:
-        yield "It also has the fields of " + " and ".join(f"[{base}](#{base.lower()})" for base in bases) + "."
     yield from docstring_blocks(thing)
     for member_name, member in members(thing):
         yield f"### {name}.{member_name}"
@@ -99,22 +95,29 @@ def described(thing, *, called=True):
         yield from docstring_blocks(member)
 
 
-def result_classes():
-    """Return every class of result, with the classes whose fields they inherit, by name."""
-    for name in ovdeploy.__all__:
-        getattr(ovdeploy, name)
-    # The verbs import some of their results only when they run.
-    for module in pkgutil.iter_modules(importlib.import_module("ovdeploy.analysis").__path__, "ovdeploy.analysis."):
-        importlib.import_module(module.name)
-    found, waiting = set(), Result.__subclasses__()
-    while waiting:
-        cls = waiting.pop()
-        waiting += cls.__subclasses__()
-        found |= {base for base in cls.__mro__ if dataclasses.is_dataclass(base) and base is not Result}
-    return sorted((cls for cls in found if cls.__module__.startswith("ovdeploy.")), key=lambda cls: cls.__name__)
+def package_dataclasses():
+    """Return every dataclass of ovdeploy. All modules are imported, so earlier imports cannot change the answer."""
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(ovdeploy.__path__, "ovdeploy.")]
+    return [
+        cls
+        for module in modules
+        for _, cls in inspect.getmembers(module, inspect.isclass)
+        if dataclasses.is_dataclass(cls) and cls.__module__ == module.__name__
+    ]
 
 
-RESULTS = result_classes()
+DATACLASSES = package_dataclasses()
+RESULTS = [cls for cls in DATACLASSES if issubclass(cls, Result) and cls is not Result]
+
+
+def parts_of(cls):
+    """Yield the documented dataclasses that a class inherits from, or holds in its fields."""
+    # An annotation may name a class that its module imports only for type checking.
+    known = {other.__name__: other for other in DATACLASSES} | vars(inspect.getmodule(cls))
+    annotations = [str(kind) for name, kind in inspect.get_annotations(cls).items() if not name.startswith("_")]
+    for part in (*cls.__bases__, *map(known.get, re.findall(r"\w+", " ".join(annotations)))):
+        if part in DATACLASSES and "Attributes:" in part.__doc__ and part is not ovdeploy.Bundle:
+            yield part
 
 
 def flag_row(option):
@@ -160,8 +163,15 @@ def python_page():
 def results_page():
     yield "# Results"
     yield "What the functions return, and `--json` prints. `quantize` gives a [QuantizeResult](#quantizeresult)."
-    for cls in RESULTS:
-        yield from described(cls, called=False)
+    classes = sorted(RESULTS, key=lambda cls: cls.__name__)
+    # The list grows as it is read, so that the parts of parts follow too.
+    for cls in classes:
+        parts = list(dict.fromkeys(parts_of(cls)))
+        classes += [part for part in parts if part not in classes]
+        yield f"## {cls.__name__}"
+        yield from docstring_blocks(cls)
+        if parts:
+            yield "See also " + ", ".join(f"[{part.__name__}](#{part.__name__.lower()})" for part in parts) + "."
 
 
 def training_page():
@@ -192,7 +202,8 @@ def manifest_page():
     yield "# Manifest fields"
     yield "What a [bundle's](../formats.md#the-bundle) `manifest.json` holds."
     for cls in (Manifest, GraphSpec, Tower):
-        yield from described(cls, called=False)
+        yield f"## {cls.__name__}"
+        yield from docstring_blocks(cls)
 
 
 def pages():

@@ -50,10 +50,18 @@ def fixed_point(
 
     The float values stay in the module: gradients pass straight through to them, and statistics go on updating.
 
+    A value becomes `clamp(round(value / scale), -2**(bits-1), 2**(bits-1) - 1) * scale`, with ties to even. A tensor is
+    rounded when an operator uses it, so a supernet's step touches only the layers on its path. With `weight_norm` or
+    another parametrization, the stored parameters are rounded. A small variance can round to zero, which
+    `{"*": 8, "*.running_var": 16}` avoids.
+
+    Call `model(x)`, since `model.forward(x)` misses the top module's own tensors. The replicas of `nn.DataParallel` are
+    not rounded.
+
     Args:
         module: Any torch module that is not TorchScript.
-        bits: One width, or a mapping from tensor names, module names or globs to widths, where the last match wins.
-            A tensor whose width is None, or that no key matches, stays in float.
+        bits: One width from 2 to 32 with the sign, or a mapping from tensor names, module names or globs to widths,
+            where the last match wins. A tensor whose width is None, or that no key matches, stays in float.
         scale: The power of two that one integer step is worth, as one value or as such a mapping. By default it is
             the finest that fits the tensor.
 

@@ -44,14 +44,14 @@ class Int8(Transform):
     )
     # The full correction takes many times as long, so it is tried only on request.
     bias_correction: str | None = setting(
-        None, "How the biases are corrected.", check=one_of("bias correction", ("fast", "full")), search=("fast",)
+        None, "Bias correction: fast or full.", check=one_of("bias correction", ("fast", "full")), search=("fast",)
     )
     smoothing: float | None = setting(
         None, "SmoothQuant's strength.", check=share_below_one, searchable=True, type=float
     )
     repair: str | None = setting(
         None,
-        "Whether a reduced model's INT8 is repaired even if the search samples accept it as it is.",
+        "auto, or always to repair a reduced model's INT8 even if the search samples accept it as it is.",
         check=one_of("repair", (_AUTO, ALWAYS)),
         searchable=True,
     )

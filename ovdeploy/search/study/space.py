@@ -28,7 +28,7 @@ class _RecipeChoices:
 
     quantization: str | None = setting(
         None,
-        "Which transform gives a trial its precision.",
+        "How a trial gets its precision: calibrate, train or none.",
         check=one_of("quantization", QUANTIZATIONS),
         searchable=True,
     )
