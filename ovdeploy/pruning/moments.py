@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ovdeploy.pruning.products import quick_products
+
 # A product over fewer rows than this spends its time on moving the sums through memory.
 _ROWS_AT_ONCE = 256
 # The covariance is symmetric, so only its upper part is summed, in bands of this height.
@@ -69,6 +71,7 @@ class Moments:
             return
         rows = torch.cat(self._waiting)
         self._waiting = []
-        for start in range(0, self._inputs, _BAND):
-            stop = min(start + _BAND, self._inputs)
-            self._products[start:stop, start:].addmm_(rows[:, start:stop].T, rows[:, start:])
+        with quick_products():
+            for start in range(0, self._inputs, _BAND):
+                stop = min(start + _BAND, self._inputs)
+                self._products[start:stop, start:].addmm_(rows[:, start:stop].T, rows[:, start:])

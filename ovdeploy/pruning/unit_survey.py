@@ -19,6 +19,7 @@ from ovdeploy.graph.layers import LinearLayer, find_linear_layers
 from ovdeploy.graph.nodes import consumers, descendants
 from ovdeploy.graph.units import UnitLayer, weights_of
 from ovdeploy.pruning.moments import Moments
+from ovdeploy.pruning.products import quick_products
 from ovdeploy.pruning.unit_order import UnitOrder, order_units
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.divergence import Divergence
@@ -142,7 +143,7 @@ def survey(
     random = np.random.default_rng(0)
 
     def add(number: int, batch: Tensors) -> None:
-        with torch.enable_grad():
+        with torch.enable_grad(), quick_products():
             outputs, values = module(batch, watched)
             gradients = _gradients(dict(zip(names, outputs, strict=True)), values, divergence, random)
         calls = len(next(iter(batch.values())))
