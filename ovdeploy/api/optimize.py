@@ -26,7 +26,7 @@ from ovdeploy.search.study import space
 from ovdeploy.search.study.loop import SearchLoop
 from ovdeploy.search.study.options import SearchOptions
 from ovdeploy.search.study.records import OptimizeResult
-from ovdeploy.search.study.selection import StudySearch, conclude_study
+from ovdeploy.search.study.selection import StudySearch, conclude_study, ready_to_run
 from ovdeploy.search.study.storage import FILE, MODELS, Study, quiet_optuna
 from ovdeploy.search.study.trial_runner import Job, TrialRunner
 from ovdeploy.settings.budget import BudgetSettings, Scoring
@@ -190,6 +190,7 @@ def optimize(
         storage.begin(identity)
         loop = SearchLoop(runner, storage, wanted)
         outcome = select([StudySearch(loop)], session, lambda model: loop.standings.cost(model.details))
+        outcome = dataclasses.replace(outcome, best=ready_to_run(loop, outcome.best))
         result = publish(session, outcome, conclude_study(loop, outcome.best))
         file = write_recipe_file(beside(destination, ".toml"), "optimize", result.recipe, destination)
         return dataclasses.replace(result, recipe_file=file)

@@ -147,7 +147,9 @@ def predict(
         save_drawing = scope.enter_context(saving_in(drawn_in)) if drawn_in else None
         mode = "throughput" if len(items) > 1 else "latency"
         predictor = scope.enter_context(
-            Predictor(bundle, device=device, fallback=fallback, mode=mode, inference_precision=inference_precision)
+            Predictor(
+                bundle, device=device, fallback=fallback, mode=mode, inference_precision=inference_precision, lengths=()
+            )
         )
         used = predictor.device
         store = scope.enter_context(PixelStore(keeps_pixels=keep_masks))

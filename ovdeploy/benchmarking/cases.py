@@ -16,6 +16,7 @@ from ovdeploy.benchmarking.results import Setup
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.devices import Settings, device_name, kind_of
 from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile_graphs, time_by_module
+from ovdeploy.runtime.lengths import FewLengths, for_single_calls
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OtherRuntime, checked_onnx_file, onnx_file
 from ovdeploy.runtime.sequences import Runner
@@ -39,6 +40,7 @@ class BenchmarkCase:
         turn: Runs the model for one turn of the timing.
         startup: Measures its load time and memory in a new process, where that can be done.
         profile: Measures the time of each of its modules.
+        single_calls: What runs one call at a time on `runner`, where that is an engine of OpenVINO's.
     """
 
     entry: BenchmarkModel
@@ -48,6 +50,7 @@ class BenchmarkCase:
     turn: Turn
     startup: StartupJob | None = None
     profile: Callable[[], tuple[ModuleTime, ...]] = tuple
+    single_calls: FewLengths | None = None
 
 
 def batches_for(entry: BenchmarkModel, config: BenchmarkConfig) -> list[int]:
@@ -62,7 +65,9 @@ def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int, *, use_tu
     """
     bundle = entry.bundle
     feeds = entry.inputs.feeds(batch)
-    engine = Loader(bundle, batch, use_tuning=use_tuning, skips_layers=entry.inputs.is_mixed).model_engine(settings)
+    loader = Loader(bundle, batch, use_tuning=use_tuning, skips_layers=entry.inputs.is_mixed)
+    engine = loader.model_engine(settings)
+    single_calls = for_single_calls(engine, loader, settings)
     feed = typical(feeds)
     warn_if_saturating(bundle, engine.device)
     build = engine.build
@@ -93,8 +98,10 @@ def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int, *, use_tu
         return time_by_module(times, bundle.manifest.modules)
 
     startup = StartupJob(bundle.path.absolute(), settings, batch, feed)
-    turn = turn_for(engine, feeds, settings.mode)
-    return BenchmarkCase(entry, setup, runner=engine, feed=feed, turn=turn, startup=startup, profile=by_module)
+    turn = turn_for(engine, feeds, settings.mode, single_calls)
+    return BenchmarkCase(
+        entry, setup, runner=engine, feed=feed, turn=turn, startup=startup, profile=by_module, single_calls=single_calls
+    )
 
 
 def onnxruntime_baselines(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:

@@ -136,9 +136,9 @@ def measure_cases(cases: list[BenchmarkCase], config: BenchmarkConfig, *, profil
 
 
 def _cascade_speed(case: BenchmarkCase) -> CascadeSpeed | None:
-    if not isinstance(case.runner, CascadeEngine):
+    if case.single_calls is None or not isinstance(case.runner, CascadeEngine):
         return None
-    return CascadeSpeed.measure(case.runner, case.entry.inputs.feeds(case.setup.batch))
+    return CascadeSpeed.measure(case.single_calls, case.entry.inputs.feeds(case.setup.batch))
 
 
 def missed_limits(

@@ -138,6 +138,10 @@ class Bundle:
         """Return a view of the same files whose verdict also covers the float arithmetic `precision`, or no other."""
         return self._overridden(faster_precision=precision)
 
+    def with_lengths(self, lengths: Sequence[int]) -> Bundle:
+        """Return a view of the same files that a CPU also compiles for single texts of these numbers of tokens."""
+        return self._overridden(lengths=tuple(lengths))
+
     def at_full_size(self) -> Bundle:
         """Return a view of the same files that takes only the graph's own input shape, and none of the others."""
         return self._overridden(signature=self.signature.at_full_size())

@@ -134,6 +134,7 @@ class Manifest:
         transcription: How a Whisper model hears a recording and chooses its tokens.
         towers: The further graphs that embed other kinds of item, such as the texts of an image and text model.
         matching: How such a model scores an image against a text.
+        lengths: The numbers of tokens for which a CPU compiles a text model separately, to answer single texts sooner.
     """
 
     signature: Signature
@@ -165,6 +166,7 @@ class Manifest:
     transcription: TranscriptionRules | None = added_field(None)  # noqa: RUF009
     towers: tuple[Tower, ...] = added_field(())
     matching: Matching | None = added_field(None)  # noqa: RUF009
+    lengths: tuple[int, ...] = added_field(())
 
     @property
     def signatures(self) -> dict[str, Signature]:
@@ -309,6 +311,8 @@ class Manifest:
             fields["towers"] = tuple(map(_tower_from_json, stored["towers"]))
         if "matching" in stored:
             fields["matching"] = Matching(**stored["matching"])
+        if not all(type(length) is int and length > 0 for length in stored.get("lengths", ())):
+            raise ValueError("its lengths are not numbers of tokens")
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in stored["hashes"]):
             raise ValueError("it lists a file outside the bundle")
         return cls(**fields)

@@ -176,7 +176,7 @@ def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
             (folder / name).write_bytes(like.read_file(name))
     changes.setdefault("full_range_weights", None)
     # A verdict on other graphs says nothing of these.
-    changes["faster_precision"] = None
+    changes |= {"faster_precision": None, "lengths": ()}
     return write_manifest(folder, dataclasses.replace(like.manifest, **changes))
 
 

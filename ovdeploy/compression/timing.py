@@ -14,6 +14,7 @@ from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.cascade_speed import CascadeSpeed
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.kernels import KernelTime, profile_graphs
+from ovdeploy.runtime.lengths import FewLengths, for_single_calls
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.several_graphs import CascadeEngine, ModelEngine
@@ -44,18 +45,18 @@ def time_bundles(
     values in a sample, as a cascade's does, gets all of them. `fitted` gives a feed the size that a bundle takes.
     ONNX Runtime takes one call at a time, whatever the mode.
     """
-    engines = [_engine_for(bundle, device, mode) for bundle in bundles]
+    engines, single_calls = zip(*(_loaded(bundle, device, mode) for bundle in bundles), strict=True)
     (typical,) = spread_over_sizes(feeds, 1)
-    slowest = max(_seconds_of(engine, fitted(typical, bundle)) for bundle, engine in zip(bundles, engines, strict=True))
+    slowest = max(_seconds_of(run, fitted(typical, bundle)) for bundle, run in zip(bundles, single_calls, strict=True))
     fewest = _FEWEST_ALIKE if len(set(map(_size_of, feeds))) == 1 else _FEWEST_UNLIKE
     some = spread_over_sizes(feeds, max(fewest, int(seconds / _ROUNDS / slowest)))
     depends_on_values = [isinstance(engine, CascadeEngine) for engine in engines]
     turns = []
     counts = []
-    for bundle, engine, needs_all in zip(bundles, engines, depends_on_values, strict=True):
+    for bundle, engine, run, needs_all in zip(bundles, engines, single_calls, depends_on_values, strict=True):
         own = [fitted(feed, bundle) for feed in (feeds if needs_all else some)]
         if mode == "latency" or isinstance(engine, OnnxSession):
-            turns.append(item_by_item(engine, own))
+            turns.append(item_by_item(run, own))
             counts.append(len(own))
         else:
             turns.append(settled(turn_for(engine, own, mode)))
@@ -72,8 +73,8 @@ def cascade_speed(bundle: Bundle, feeds: Iterable[Tensors], device: str) -> Casc
     """
     if not bundle.manifest.is_cascade and not bundle.manifest.exits:
         return None
-    engine = _engine_for(bundle, device, "latency")
-    return CascadeSpeed.measure(engine, list(feeds)) if isinstance(engine, CascadeEngine) else None
+    _, run = _loaded(bundle, device, "latency")
+    return CascadeSpeed.measure(run, list(feeds)) if isinstance(run, FewLengths) else None
 
 
 def spread_over_sizes(feeds: Sequence[Tensors], count: int) -> list[Tensors]:
@@ -93,11 +94,15 @@ def _size_of(feed: Tensors) -> int:
     return sum(array.size for array in feed.values())
 
 
-def _engine_for(bundle: Bundle, device: str, mode: str) -> ModelEngine | OnnxSession:
+def _loaded(bundle: Bundle, device: str, mode: str) -> tuple[ModelEngine | OnnxSession, FewLengths | OnnxSession]:
+    """Return a bundle's engine, and what runs one call at a time on it."""
     if bundle.backend == "onnxruntime":
-        return OnnxSession.of(bundle)
+        session = OnnxSession.of(bundle)
+        return session, session
     loader = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False)
-    return loader.model_engine(Settings(device, mode, judged_precision(bundle.manifest, device)))
+    settings = Settings(device, mode, judged_precision(bundle.manifest, device))
+    engine = loader.model_engine(settings)
+    return engine, for_single_calls(engine, loader, settings)
 
 
 def _seconds_of(run: Callable[[Tensors], object], feed: Tensors) -> float:

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ovdeploy.runtime.lengths import FewLengths
 from ovdeploy.runtime.several_graphs import CascadeEngine, stage_shares
 from ovdeploy.runtime.timing import item_by_item
 from ovdeploy.signature import Tensors
@@ -28,15 +29,17 @@ class CascadeSpeed:
     worst_case_ms: float
 
     @classmethod
-    def measure(cls, engine: CascadeEngine, feeds: Sequence[Tensors]) -> CascadeSpeed:
-        """Run the cascade once on each feed, and time a few of them through every stage."""
-        counting = engine.counting_anew()
+    def measure(cls, model: FewLengths, feeds: Sequence[Tensors]) -> CascadeSpeed | None:
+        """Run the cascade once on each feed, and time a few of them through every stage; None for another model."""
+        if not isinstance(model.engine, CascadeEngine):
+            return None
+        counting = model.engine.counting_anew()
         for _ in counting.map(feeds):
             pass
         shares = stage_shares(counting.answered)
         by_size = sorted(feeds, key=lambda feed: sum(array.size for array in feed.values()))
         step = max(len(by_size) // _TIMED_FEEDS, 1)
-        turn = item_by_item(engine.without_shortcuts(), by_size[step // 2 :: step])
+        turn = item_by_item(model.with_each_engine(CascadeEngine.without_shortcuts), by_size[step // 2 :: step])
         return cls(shares, 1000 * statistics.median(statistics.fmean(turn(0)[0]) for _ in range(_ROUNDS)))
 
 

@@ -7,7 +7,8 @@ import dataclasses
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -16,7 +17,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.runtime import lifecycle
-from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.devices import Settings, resolve_device
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.sequences import unpadded
@@ -30,7 +31,7 @@ _MANY_SHAPES = 10
 
 
 class FewLengths:
-    """Runs a model on encoded items, and pads a text that runs alone where that saves time. Outputs have no padding.
+    """Runs a model, and pads a text that runs alone where that saves time. Outputs have no padding.
 
     The CPU builds a kernel for each pair of a length and a shape of weights, which takes a pruned model longer than a
     short text's call. So such a model meets only a few lengths. Any other input runs as it is.
@@ -43,11 +44,12 @@ class FewLengths:
 
     def __init__(self, engine: ModelEngine, manifest: Manifest, fixed: Mapping[int, ModelEngine]) -> None:
         self.signature = engine.signature
-        self._engine = engine
+        self.parallel_requests = engine.parallel_requests
+        self.engine = engine
         self._manifest = manifest
         self._fixed = fixed
 
-    def __call__(self, inputs: Tensors) -> Tensors:
+    def __call__(self, inputs: Any) -> Tensors:
         filled = self._filled(inputs)
         return self._cut(self._engine_for(filled)(filled), inputs, filled)
 
@@ -64,12 +66,27 @@ class FewLengths:
             for outputs in engine.map(calls):
                 yield self._cut(outputs, *waiting.popleft())
 
-    def _filled(self, inputs: Tensors) -> Tensors:
+    def with_each_engine(self, change: Callable[[Any], ModelEngine]) -> FewLengths:
+        """Return the same choice among what `change` makes of each engine."""
+        fixed = {length: change(engine) for length, engine in self._fixed.items()}
+        return FewLengths(change(self.engine), self._manifest, fixed)
+
+    def _length_of(self, inputs: Any) -> int:
+        """Return the number of tokens of one text's inputs, or 0 for any other inputs, which the engine may refuse."""
+        specs = self.signature.inputs
+        if not (self.signature.padding and type(inputs) is dict and len(inputs) == len(specs)):
+            return 0
+        shape = getattr(inputs.get(specs[0].name), "shape", ())
+        for spec in specs:
+            array = inputs.get(spec.name)
+            if type(array) is not np.ndarray or array.shape != shape or array.dtype != spec.dtype:
+                return 0
+        return int(shape[1]) if len(shape) == 2 and shape[0] == 1 else 0
+
+    def _filled(self, inputs: Any) -> Any:
         """Return one text's inputs padded up to the next of the lengths, or any other inputs themselves."""
-        if not self.signature.padding:
-            return inputs
-        rows, length = next(iter(inputs.values())).shape[:2]
-        if rows > 1 or (place := bisect.bisect_left(self._lengths, length)) == len(self._lengths):
+        length = self._length_of(inputs)
+        if not length or (place := bisect.bisect_left(self._lengths, length)) == len(self._lengths):
             return inputs
         filled = {}
         for spec, fill in zip(self.signature.inputs, self.signature.padding, strict=True):
@@ -77,11 +94,8 @@ class FewLengths:
             filled[spec.name][:, :length] = inputs[spec.name]
         return filled
 
-    def _engine_for(self, inputs: Tensors) -> ModelEngine:
-        if not self._fixed:
-            return self._engine
-        rows, length = next(iter(inputs.values())).shape
-        return self._fixed.get(length, self._engine) if rows == 1 else self._engine
+    def _engine_for(self, inputs: Any) -> ModelEngine:
+        return self._fixed.get(self._length_of(inputs), self.engine) if self._fixed else self.engine
 
     def _cut(self, outputs: Tensors, inputs: Tensors, filled: Tensors) -> Tensors:
         """Return the outputs for `inputs`, given those for its padded form."""
@@ -91,28 +105,47 @@ class FewLengths:
     @functools.cached_property
     def _lengths(self) -> list[int]:
         """The lengths to pad to, in rising order."""
-        on_cpu = self._engine.device == "CPU"
-        steps = _STEPS if on_cpu and sum(map(_weight_shapes, engines_in(self._engine).values())) >= _MANY_SHAPES else ()
+        on_cpu = self.engine.device == "CPU"
+        steps = _STEPS if on_cpu and sum(map(_weight_shapes, engines_in(self.engine).values())) >= _MANY_SHAPES else ()
         longest_fixed = max(self._fixed, default=0)
         return sorted(
-            [*self._fixed, *(step for step in steps if step > longest_fixed and _takes(self._manifest, step))]
+            [*self._fixed, *(step for step in steps if step > longest_fixed and takes_length(self._manifest, step))]
         )
 
 
-def engines_at_lengths(loader: Loader, settings: Settings, lengths: Sequence[int]) -> dict[int, ModelEngine]:
+def for_single_calls(engine: ModelEngine, loader: Loader, settings: Settings) -> FewLengths:
+    """Return what runs `engine`, which `loader` made, as a Predictor with these settings would."""
+    fixed = engines_at_lengths(loader, settings.settled_on(engine.device))
+    return FewLengths(engine, loader.bundle.manifest, fixed)
+
+
+def can_fix_lengths(manifest: Manifest) -> bool:
+    """Return whether a model can be compiled for single texts of some lengths."""
+    return bool(manifest.signature.padding) and isinstance(manifest.modality, Tokenizing) and not manifest.exits
+
+
+def engines_at_lengths(
+    loader: Loader, settings: Settings, lengths: Sequence[int] | None = None
+) -> dict[int, ModelEngine]:
     """Compile a text model for one text of each of these lengths, and return the engines by length.
 
-    Raise InputError if the model cannot be padded to one of them.
+    None stands for the bundle's own lengths, where a CPU is to answer single texts quickly.
+
+    Raises:
+        InputError: If the model cannot be padded to one of them.
     """
     manifest = loader.bundle.manifest
     text = manifest.modality
-    if lengths and (manifest.exits or not (manifest.signature.padding and isinstance(text, Tokenizing))):
+    if lengths is None:
+        is_for_single_texts = settings.mode == "latency" and loader.batch == 1
+        lengths = manifest.lengths if is_for_single_texts and resolve_device(settings.device) == "CPU" else ()
+    if lengths and not can_fix_lengths(manifest):
         raise InputError(
             f"lengths is for a text model of free length that masks its padding and has no exits of its own, which "
             f"{loader.bundle} is not known to be. Leave lengths out."
         )
     for length in lengths:
-        if not _takes(manifest, length):
+        if not takes_length(manifest, length):
             limits = "; ".join(map(str, (text, *manifest.signature.limits)))
             raise InputError(f"The model cannot take a text of {length:,} tokens ({limits}). Take that out of lengths.")
     # Read once, so that the engines share what the compiler does not copy, such as the embedding table.
@@ -137,7 +170,7 @@ def _engine_at(loader: Loader, graphs: Mapping[str, ov.Model], settings: Setting
     return joined_engines(manifest, engine_for)
 
 
-def _takes(manifest: Manifest, length: int) -> bool:
+def takes_length(manifest: Manifest, length: int) -> bool:
     """Return whether a model takes texts of so many tokens."""
     text = manifest.modality
     limits = (limit for limit in manifest.signature.limits if limit.axis == 1)

@@ -61,7 +61,8 @@ class _Arguments:
     inference_precision: str | None
     batch: int | None
     cache: Path | bool
-    lengths: tuple[int, ...] = ()
+    # None is the bundle's own.
+    lengths: tuple[int, ...] | None = None
     # The further tower of the model at `path` that is run, or None for the model itself.
     tower: str | None = None
 
@@ -106,7 +107,8 @@ class Predictor:
         properties: Any other properties of OpenVINO's.
         batch: The batch size to be fastest at, which `predict_many` fills. Other sizes work too.
         lengths: The numbers of tokens to be fastest at, such as (16, 24, 32). A single text is padded to the first that
-            holds it. Each takes its own compilation and its own copy of the weights.
+            holds it. Each takes its own compilation and its own copy of the weights. The default is those that
+            `optimize` chose, on a CPU in latency mode. With (), the model loads sooner and takes less memory.
         cache: A folder for compiled models, True for the default folder, or False for none.
     """
 
@@ -130,12 +132,14 @@ class Predictor:
         inference_precision: str | None = None,
         properties: Mapping[str, Any] | None = None,
         batch: int | None = 1,
-        lengths: Sequence[int] = (),
+        lengths: Sequence[int] | None = None,
         cache: StrPath | bool = True,
     ) -> None:
         require_count("batch", batch)
-        if not isinstance(lengths, Sequence) or not all(type(length) is int and length > 0 for length in lengths):
-            raise InputError(f"lengths must list whole numbers of tokens, as (16, 32) does; got {lengths!r}.")
+        if lengths is not None:
+            if not isinstance(lengths, Sequence) or not all(type(length) is int and length > 0 for length in lengths):
+                raise InputError(f"lengths must list whole numbers of tokens, as (16, 32) does; got {lengths!r}.")
+            lengths = tuple(lengths)
         settings = Settings(
             or_cpu(device) if fallback else device,
             choose("mode", mode, MODES),
@@ -149,7 +153,7 @@ class Predictor:
         path = Path(model).absolute()
         tower = model.tower if isinstance(model, Bundle) else None
         self.__setstate__(
-            _Arguments(path, settings, precision, batch=batch, cache=folder, lengths=tuple(lengths), tower=tower)
+            _Arguments(path, settings, precision, batch=batch, cache=folder, lengths=lengths, tower=tower)
         )
         self._bundle = Bundle(model)
         if self._bundle.manifest.towers:
@@ -206,7 +210,7 @@ class Predictor:
             **named: The model's tensors by name.
         """
         engine = self._engine or self._open()
-        if len(inputs) == 1 == len(engine.signature.outputs) and not named:
+        if len(inputs) == 1 == len(engine.signature.outputs) and not (named or engine.signature.padding):
             return engine.in_order(inputs[0])[0]
         return _unwrapped(self.run(*inputs, **named))
 
@@ -221,8 +225,10 @@ class Predictor:
             names = [spec.name for spec in self.signature.inputs]
             if len(inputs) > len(names) or named.keys() & names[: len(inputs)]:
                 raise InputError(f"An input was given twice; the model's inputs are {', '.join(names)}.")
-            return self._open()(dict(zip(names, inputs, strict=False)) | named)
-        return self._open()(inputs[0] if len(inputs) == 1 else inputs)
+            inputs = (dict(zip(names, inputs, strict=False)) | named,)
+        engine = self._open()
+        run = self._loaded().for_tensors if engine.signature.padding else engine
+        return run(inputs[0] if len(inputs) == 1 else inputs)
 
     async def run_async(self, *inputs: Any, **named: Any) -> Tensors:
         """Run the model on tensors in another thread, so that the event loop goes on, and return its outputs by name.

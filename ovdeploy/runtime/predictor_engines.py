@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Sequence
 
@@ -28,7 +29,7 @@ class PredictorEngines:
         for_items: Runs encoded items on whichever of those is fastest for them.
     """
 
-    def __init__(self, loader: Loader, settings: Settings, lengths: Sequence[int] = ()) -> None:
+    def __init__(self, loader: Loader, settings: Settings, lengths: Sequence[int] | None = None) -> None:
         self._kept = outputs_to_keep(loader.bundle.manifest)
         self._quota = ThreadQuota(settings.threads)
         self._compiling = threading.Lock()
@@ -60,6 +61,13 @@ class PredictorEngines:
                     self._whole = self._use(self._loader.model_engine(self._settings))
                     self._loader = dataclasses.replace(self._loader, held_graph=None)
         return self._whole
+
+    @functools.cached_property
+    def for_tensors(self) -> FewLengths:
+        """What runs a caller's own tensors on whichever engine is fastest for them, and gives every output."""
+        whole = self.whole()
+        fixed = {length: own for length, own in self.by_length.items() if own.signature == whole.signature}
+        return FewLengths(whole, self._loader.bundle.manifest, fixed)
 
     def _use(self, engine: ModelEngine) -> ModelEngine:
         """Give answers with this engine from now on, and return it."""

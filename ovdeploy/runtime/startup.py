@@ -19,6 +19,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.runtime import devices
 from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.lengths import FewLengths, for_single_calls
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, onnxruntime
 from ovdeploy.signature import Tensors
@@ -88,8 +89,8 @@ class StartupJob:
             return startup
         runner = None
         load(cache)
-        cached, engine = _timed(lambda: load(cache))
-        return dataclasses.replace(startup, load_cached_ms=cached if engine.build.cached else None)
+        cached, runner = _timed(lambda: load(cache))
+        return dataclasses.replace(startup, load_cached_ms=cached if runner.engine.build.cached else None)
 
     def _loading(self) -> Callable[[Path | None], Any]:
         """Load the runtime's libraries now, so that they are not timed, and return a function that loads the model.
@@ -97,7 +98,12 @@ class StartupJob:
         That function takes the folder of the compile cache, or None for no cache.
         """
         devices.device_name(devices.resolve_device(self.settings.device))
-        return lambda cache: Loader(Bundle(self.model), self.batch, cache).model_engine(self.settings)
+
+        def load(cache: Path | None) -> FewLengths:
+            loader = Loader(Bundle(self.model), self.batch, cache)
+            return for_single_calls(loader.model_engine(self.settings), loader, self.settings)
+
+        return load
 
 
 def run_child(exchange: str) -> None:

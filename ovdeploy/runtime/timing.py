@@ -158,13 +158,17 @@ def pipelined(engine: ModelEngine, feeds: Iterator[Tensors]) -> Turn:
     return turn
 
 
-def turn_for(engine: ModelEngine, feeds: Sequence[Tensors], mode: str) -> Turn:
+def turn_for(
+    engine: ModelEngine, feeds: Sequence[Tensors], mode: str, single_calls: Callable[[Tensors], object] | None = None
+) -> Turn:
     """Return a timing function (a `Turn`) that runs `engine` on the inputs in `feeds`, over and over, for a given time.
 
-    If `mode` is "latency" it makes one call at a time, and otherwise as many at once as the device can run.
+    If `mode` is "latency" it makes one call at a time, through `single_calls` if that is given. Otherwise it makes
+    as many at once as the device can run.
     """
     endless = itertools.cycle(feeds)
-    return one_at_a_time(lambda: engine(next(endless))) if mode == "latency" else pipelined(engine, endless)
+    run = single_calls or engine
+    return one_at_a_time(lambda: run(next(endless))) if mode == "latency" else pipelined(engine, endless)
 
 
 def settled(turn: Turn) -> Turn:

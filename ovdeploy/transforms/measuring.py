@@ -28,7 +28,7 @@ from ovdeploy.transforms.model import Model
 from ovdeploy.transforms.resized_samples import resampled, trimmed
 
 # Distances need far fewer samples than a metric does: as many calls as take so many multiply-adds...
-_MULTIPLY_ADDS = 1e11
+_MULTIPLY_ADDS = 3e11
 # ...but between so many.
 _LEAST_CALLS = 24
 _MOST_CALLS = 192

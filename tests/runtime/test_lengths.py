@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import shutil
 
 import numpy as np
 import openvino as ov
@@ -10,6 +11,7 @@ from openvino import opset13
 
 import ovdeploy
 from ovdeploy import InputError
+from ovdeploy.compression.lengths import cheapest_lengths
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.infer_requests import InferRequest
@@ -94,3 +96,51 @@ def test_lengths_that_cannot_be_used_are_refused(text_bundle, bundle):
     ]:
         with pytest.raises(InputError, match=reason):
             ovdeploy.Predictor(model, lengths=lengths)
+
+
+def test_a_bundles_own_lengths_serve_single_texts_and_tensors_in_latency_mode(text_bundle, calls, tmp_path):
+    shutil.copytree(text_bundle.path, tmp_path / "model.ov")
+    manifest = text_bundle.with_lengths([12]).manifest
+    (tmp_path / "model.ov" / "manifest.json").write_text(manifest.to_text(), encoding="utf-8")
+    plain = ovdeploy.Predictor(text_bundle)
+    feed = plain.encode(TEXTS[1])
+    expected = plain(feed)
+
+    for options, call in [
+        ({}, ((1, 12), True)),
+        ({"lengths": ()}, ((1, 9), False)),
+        ({"mode": "throughput"}, ((1, 9), False)),
+    ]:
+        predictor = ovdeploy.Predictor(tmp_path / "model.ov", **options)
+        calls.clear()
+        predictor.predict(TEXTS[1])
+        for logits in (predictor(feed), predictor(**feed)):
+            np.testing.assert_allclose(logits, expected, atol=1e-5)
+        assert calls == [call] * 3
+
+
+def test_padding_hides_no_wrong_tensor(text_bundle):
+    predictor = ovdeploy.Predictor(text_bundle, lengths=[12])
+    feed = predictor.encode(TEXTS[1])
+    for wrong in (feed["input_ids"] + 0.5, feed["input_ids"] + 10**6):
+        with pytest.raises(InputError):
+            predictor.run(feed | {"input_ids": wrong})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "extra", "most", "expected"),
+    [
+        ([8, 8, 16, 16], 10, 6, [8, 16]),
+        ([8, 8, 16, 16], 10, 1, [16]),
+        # Padding the others to the one long text's length would cost more than a free length does.
+        ([7, 8, 8, 8, 8, 40], 10, 1, [8]),
+        ([8, 9, 10, 22, 23, 24, 40, 40], 10, 3, [12, 24, 40]),
+        ([8, 8, 16, 16], 0.5, 6, []),
+        ([8, 8, 16, 16], 10, 0, []),
+    ],
+)
+def test_the_lengths_are_those_that_save_the_most(tokens, extra, most, expected):
+    chosen = cheapest_lengths(
+        np.array(tokens), offered=range(4, 44, 4), costs=np.arange(44.0), for_a_free_length=extra, most=most
+    )
+    assert chosen == expected

@@ -47,9 +47,11 @@ def optimize(model: shared.Model = None, **options: Any) -> Rendered:
 def _render(result: OptimizeResult) -> Rendered:
     """Show the winner's verdict, and then a table of every candidate."""
     chosen = result.tuning and result.tuning.chosen
+    lengths = ", ".join(map(str, result.lengths)) or None
     more: list[tuple[str, object]] = [
         ("input", result.input_size and "{}×{}, smaller than the float model's".format(*result.input_size)),
         *_pruning_rows(result),
+        ("lengths", lengths and f"also compiled for single texts of up to {lengths} tokens"),
         ("throughput", f"{result.throughput:,.1f} samples per second" if result.mode == "throughput" else None),
         ("tuned", chosen and f"{chosen.streams} stream(s), {chosen.threads} thread(s), for this machine's Predictor"),
         ("study", result.study),

@@ -13,6 +13,7 @@ from ovdeploy.benchmarking.results import Tuning
 from ovdeploy.benchmarking.tuning import tune
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.conclusion import conclude
+from ovdeploy.compression.lengths import with_lengths_that_pay
 from ovdeploy.compression.select import Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
@@ -101,6 +102,13 @@ class StudySearch:
         raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
 
 
+def ready_to_run(loop: SearchLoop, best: EvaluatedModel) -> EvaluatedModel:
+    """Return the winner with the lengths that it is to be compiled for, where the aim is the quickest single answer."""
+    if not best.passed or (loop.options.objective, loop.options.mode) != ("speed", "latency"):
+        return best
+    return dataclasses.replace(best, bundle=with_lengths_that_pay(best.bundle, loop.runner.session))
+
+
 def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
     """Time the winner, tune its runtime settings, and return the result of `optimize`, which is yet to be published."""
     session = loop.runner.session
@@ -128,6 +136,7 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
         recipe_file=None,
         removed=winner.removal,
         outlook=loop.outlook(winner, speed.speedup),
+        lengths=best.bundle.manifest.lengths,
         input_size=best.bundle.manifest.modality.size if session.is_resized(best.bundle) else None,
     )
 
