@@ -16,7 +16,7 @@ from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.graph.nodes import reroute
 from ovdeploy.signature import Array
-from ovdeploy.symbolic import Symbol
+from ovdeploy.symbolic import Symbol, concatenate
 from ovdeploy.tasks.abilities import Decides
 from ovdeploy.transforms.base import Context
 from ovdeploy.transforms.cascading.draft_graphs import DraftGraph, draft_graphs, why_no_drafts
@@ -147,12 +147,15 @@ def _answers_of(
         hung, [*features, *own], model, context, most=None if places else _MOST_SAMPLES
     )
     answers: list[tuple[Symbol, Symbol, Symbol | None]] = []
-    for one in features:
+    for number in range(len(features)):
         context.limits.check(0)
-        head = Head.fit(np.concatenate(rows.pop(0)), logits, counted, is_yes_or_no=is_yes_or_no, favours_top=True)
-        answers.append(head.nodes(one, "draft_head"))
+        # In a small image the late blocks have few pixels left, so a head also reads the place before its own.
+        read = slice(max(number - 1, 0), number + 1)
+        given = np.hstack([np.concatenate(pieces) for pieces in rows[read]])
+        head = Head.fit(given, logits, counted, is_yes_or_no=is_yes_or_no, favours_top=True)
+        answers.append(head.nodes(concatenate(features[read], 1), "draft_head"))
     for one in own:
-        own_head = OwnHead.fit(np.concatenate(rows.pop(0)), logits, is_yes_or_no=is_yes_or_no)
+        own_head = OwnHead.fit(np.concatenate(rows[-1]), logits, is_yes_or_no=is_yes_or_no)
         answers.append((*own_head.nodes(one), None))
     return [
         Shortcut("draft", as_output(scores, model, is_yes_or_no=is_yes_or_no), risk, distance, is_second_opinion=True)

@@ -42,6 +42,7 @@ from ovdeploy.transforms.resizing import resampled_inputs
 # The name of a cascade's last stage.
 FULL_MODEL = "full"
 _MOST_SHORTCUTS = 3
+_LEAST_RISK = 1e-9
 # Each shortcut adds mistakes and work, so it must take this share off the expected cost.
 _LEAST_GAIN = 0.03
 # The hardest input may cost this many times as much as without the cascade...
@@ -210,9 +211,19 @@ class Shortcuts:
         self._record()
 
     def route(self, risk: float) -> Route:
-        """Return the cheapest way through the shortcuts, if rows leave at up to this risk. It may take none."""
-        routes = (self.route_through(taken, risk) for taken in self._stage_costs)
-        return min(routes, key=lambda route: route.cost * (1 + _LEAST_GAIN) ** len(route.taken))
+        """Return the best way through the shortcuts, if rows leave at up to this risk. It may take none.
+
+        A mistake has the price at which a row of just this risk gains nothing by leaving. By cost alone, a weak early
+        shortcut would take the rows that a slightly later one answers far more surely.
+        """
+        routes = [self.route_through(taken, risk) for taken in self._stage_costs]
+        cheapest = min(routes, key=lambda route: route.cost)
+        if not cheapest.leaves.any():
+            return cheapest
+        price = (1 - cheapest.cost) / (cheapest.leaves.mean() * max(risk, _LEAST_RISK))
+        return min(
+            routes, key=lambda route: (route.cost + price * route.risks.mean()) * (1 + _LEAST_GAIN) ** len(route.taken)
+        )
 
     def route_through(self, taken: tuple[int, ...], risk: float) -> Route:
         """Return the way through the shortcuts that some route has taken, if rows leave at up to this risk."""
