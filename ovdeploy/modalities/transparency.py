@@ -43,7 +43,7 @@ def _level_for(image: Image.Image) -> int | None:
     # One channel at a time, since Pillow holds what it hands to NumPy twice.
     planes = np.empty((4, image.height, image.width), np.uint8)
     for index, plane in enumerate(planes):
-        plane[...] = image.getchannel(index)
+        plane[...] = np.asarray(image.getchannel(index))
     return page_level(np.moveaxis(planes[:3], 0, -1), planes[3])
 
 

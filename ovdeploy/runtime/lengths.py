@@ -76,7 +76,7 @@ class FewLengths:
         specs = self.signature.inputs
         if not (self.signature.padding and type(inputs) is dict and len(inputs) == len(specs)):
             return 0
-        shape = getattr(inputs.get(specs[0].name), "shape", ())
+        shape: tuple[int, ...] = getattr(inputs.get(specs[0].name), "shape", ())
         for spec in specs:
             array = inputs.get(spec.name)
             if type(array) is not np.ndarray or array.shape != shape or array.dtype != spec.dtype:
