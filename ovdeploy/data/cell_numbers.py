@@ -19,6 +19,7 @@ _GROUPED = re.compile(
     r"[+-]?[1-9]\d{0,2}(?P<mark>[.,' ])\d{3}(?P<more>(?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d*)?"
 )
 _DOUBTFUL = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DECIMAL_COMMA = re.compile(r"[+-]?\d[\d.' ]*,\d+")
 # Unicode keeps the later currency signs, such as those of the euro and the rupee, in one block.
 _CURRENCY = re.compile(" ?([$£¥\u20a0-\u20c0]) ?")
 # Where these stand before an amount, a comma before three digits parts thousands.
@@ -133,6 +134,8 @@ def _refuse_ambiguous(header: list[str], rows: list[Row], columns: list[int], pa
                 with_whole_numbers.add(column)
             elif (found := re.search(r"([.,])\d*$", digits)) and digits.count(found[1]) == 1:
                 decimal_marks.add(found[1])
+    # Labels and features are read apart, and only the other columns may show that the table has decimal commas.
+    has_commas = bool(doubtful) and any(_has_decimal_comma(cell) for _, cells in rows for cell in cells)
     for number, column, cell, digits in doubtful:
         mark = digits[-4]
         # Parquet stores true numbers, which are written with a point here.
@@ -140,8 +143,13 @@ def _refuse_ambiguous(header: list[str], rows: list[Row], columns: list[int], pa
             continue
         # A point is decimal as a rule, but hardly in money, or in a column that has both 1.250 and 3.
         is_padded = digits.endswith("0") and column in with_whole_numbers
-        if mark == "," or decimal_marks or is_padded or currency_of(cell):
+        if mark == "," or decimal_marks or has_commas or is_padded or currency_of(cell):
             raise InputError(
                 f"{_place(number, path)} has '{cell}' in '{header[column]}', whose separator could mark thousands or "
                 "decimals. Write numbers with a decimal point, and with nothing between thousands."
             )
+
+
+def _has_decimal_comma(cell: str) -> bool:
+    digits = _without_currency(cell) if "," in cell else ""
+    return bool(_DECIMAL_COMMA.fullmatch(digits)) and not _DOUBTFUL.fullmatch(digits)

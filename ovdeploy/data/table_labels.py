@@ -91,7 +91,7 @@ def read_targets(
             values = values @ np.eye(manifest.class_count or 0)[places]
         return list(values), None
     labels = [(number, cells[columns[0]]) for number, cells in rows]
-    return _lists(labels, manifest, path) or _single(header[columns[0]], labels, manifest, path)
+    return _lists(labels, manifest, path) or _single(header, rows, columns[0], manifest, path)
 
 
 def _lists(
@@ -132,16 +132,16 @@ def _items(cell: str, *, by_spaces: bool) -> list[str]:
 
 
 def _single(
-    name: str, cells: list[tuple[int, str]], manifest: Manifest, path: Path
+    header: list[str], rows: list[Row], column: int, manifest: Manifest, path: Path
 ) -> tuple[list[Any], tuple[str, ...] | None]:
-    """Return the label in each cell of the column `name`, and the class names if they were learned from it.
+    """Return the label in each cell of one column, and the class names if they were learned from it.
 
     Whole numbers are class indices, other numbers are values, and words are class names, which become indices.
     """
+    cells = [(number, row[column]) for number, row in rows]
     for number, cell in cells:
         if not cell:
             raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
-    rows = [(number, [cell]) for number, cell in cells]
     written = {cell for _, cell in cells}
     labels = manifest.labels or ()
     # Ratings from 1 to 5 are no indices of five classes, but they may be their names.
@@ -149,12 +149,12 @@ def _single(
     # So may $5 and 20%, where the model has a class for each.
     may_be_classes = Task.of(manifest).label_type is ClassIndex and len(written) <= (manifest.class_count or 0)
     words = [(n, cell) for n, cell in cells if number_in(cell) is None or cell.isalpha() or currency_of(cell)]
-    are_amounts = not may_be_classes and not all(map(str.isalpha, written)) and holds_quantities(rows, 0)
+    are_amounts = not may_be_classes and not all(map(str.isalpha, written)) and holds_quantities(rows, column)
     if not are_names and (not words or are_amounts):
-        values = read_numbers([name], rows, [0], path)[:, 0].tolist()
+        values = read_numbers(header, rows, [column], path)[:, 0].tolist()
         are_indices = not words and all(value.is_integer() for value in values)
         return [int(value) for value in values] if are_indices else values, None
     if len(words) < len(cells) / 2 and not all(cell in labels for _, cell in words):
         raise InputError(f"Line {words[0][0]} of {path} has the label '{words[0][1]}', where the others are numbers.")
-    match = match_classes(written, manifest, f"The column '{name}' of {path}")
+    match = match_classes(written, manifest, f"The column '{header[column]}' of {path}")
     return [match.indices[cell] for _, cell in cells], match.learned_names

@@ -26,10 +26,11 @@ def read_vocabulary(path: Path) -> tuple[str, ...]:
     lines = [line for line in re.split(r"\r\n|\r|\n", read_text(path)) if line]
     if not lines:
         raise InputError(f"{path} holds no tokens. Write one a line, in class order.")
-    if numbered := names_by_number([line for line in lines if line.strip()]):
+    filled = [line for line in lines if line.strip()]
+    if numbered := names_by_number(filled):
         return numbered
-    scored = [match[1] for line in lines if (match := _SCORED.fullmatch(line))]
-    if len(scored) == len(lines):
+    scored = [match[1] for line in filled if (match := _SCORED.fullmatch(line.rstrip()))]
+    if scored and len(scored) == len(filled):
         return tuple(scored)
     if 2 * sum(bool(_WITH_NUMBER.fullmatch(line.rstrip())) for line in lines) > len(lines):
         raise InputError(

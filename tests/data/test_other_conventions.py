@@ -39,6 +39,7 @@ def write(name, text):
         ("tokens.txt", "_\n \nA\nB\nC\n"),
         ("tokens.txt", "0 <blank>\n1 <space>\n2 A\n3 B\n4 C\n"),
         ("pieces.vocab", "<pad>\t0\n▁\t-1.5\nA\t-2\nB\t-2.5\nC\t-3\n"),
+        ("pieces.vocab", "<pad>\t0 \n▁\t-1.5 \nA\t-2 \nB\t-2.5 \nC\t-3 \n  \n"),
         ("tokens.json", '["", " ", "A", "B", "C"]'),
         ("vocab.json", '{" ": 1, "[PAD]": 0, "A": 2, "B": 3, "C": 4}'),
     ],

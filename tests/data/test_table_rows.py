@@ -230,3 +230,11 @@ def test_samples_that_only_sound_like_totals_are_kept(seed, text):
 def test_a_column_of_row_numbers_is_not_taken_for_a_feature(models):
     with pytest.raises(InputError, match="Is 'no' an id"):
         samples(write("a.csv", ["no,a,b,c", *(line(n, *row) for n, row in enumerate(FEATURES))]), models["unnamed"])
+
+
+@pytest.mark.parametrize(("row", "column"), [("2;61,5;7;1.175", "price"), ("2;1.250;7;822,5", "area")])
+def test_decimal_commas_in_another_column_make_a_point_doubtful(models, row, column):
+    header = "rooms;area;age;price"
+    with pytest.raises(InputError, match=rf"Line 2 .* in '{column}', whose separator could mark thousands"):
+        samples(write("a.csv", [header, row, row]), models["pricer"])
+    assert targets(write("a.csv", [header, *["2;61.5;7;1.175"] * 2]), models["pricer"]) == [1.175, 1.175]
