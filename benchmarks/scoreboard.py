@@ -21,7 +21,7 @@ import os
 import shlex
 from pathlib import Path
 
-from board import markdown, summary, targets
+from board import chart, markdown, summary, targets
 from board.attempts import Attempt
 from board.rows import ROWS
 from board.store import library_versions
@@ -43,6 +43,7 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=40, help="of timing for a row; less leaves text models cold")
     parser.add_argument("--folder", type=Path, default=ROOT / ".cache" / "scoreboard", help="for all that is built")
     parser.add_argument("--json", type=Path, help="the file for the figures; by default it is in the folder")
+    parser.add_argument("--chart", type=Path, help="a PNG file for the chart of the timed rows")
     arguments = parser.parse_args()
     if arguments.command[:1] not in (["quantize"], ["optimize"]):
         parser.error("--command must start with quantize or optimize")
@@ -89,6 +90,8 @@ def main() -> None:
     file = arguments.json or folder / f"{attempts[0].folder.name}.json"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
+    if arguments.chart:
+        chart.draw(rows, arguments.chart)
     print(markdown.report(arguments.command, rows, checks))
     print(f"\nThe figures are in {file}")
 
