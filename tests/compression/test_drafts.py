@@ -13,7 +13,7 @@ import ovdeploy
 from ovdeploy import Predictor
 from ovdeploy.evaluation import cost
 from ovdeploy.search.study import selection
-from ovdeploy.transforms.cascading import draft_graphs, shortcuts
+from ovdeploy.transforms.cascading import draft_graphs, drafts, shortcuts
 
 SIDE = 48
 COLOURS = np.float32([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])
@@ -128,13 +128,25 @@ def pinned(model, rows, risk):
     return ovdeploy.Bundle(result.study / "candidates" / str(result.candidates[-1].number) / "model.ov")
 
 
-def test_with_every_class_a_head_answers_before_the_drafts_last_block(onnx_file):
+def test_with_every_class_a_head_answers_before_the_drafts_last_block(onnx_file, monkeypatch):
+    # This model's own last layer is so sure that no head could beat it.
+    monkeypatch.setattr(drafts, "_DRAFTS_WITH_OWN_HEADS", 0)
     cascade = pinned(onnx_file, pictures(160, 5), 0.1)
     kinds = [node.get_type_name() for node in cascade.read_graphs()["draft_1"].get_ops()]
     assert "Interpolate" in kinds and kinds.count("Convolution") < 5
     rows = pictures(200, 6)
     got, early = run(cascade, rows)
     assert early > 0.6 and np.mean(got.argmax(1) != Predictor(onnx_file)(rows).argmax(1)) < 0.05
+
+
+def test_a_slightly_later_shortcut_is_taken_if_it_is_far_surer():
+    def route(number, share_of_time, risk):
+        return shortcuts.Route(0.1, (number,), np.zeros(100, int), share_of_time, risk, np.full(100, risk))
+
+    early = route(0, 0.3, 0.08)
+    assert shortcuts.best_of([early, route(1, 0.35, 0.01)]).taken == (1,)
+    assert shortcuts.best_of([early, route(1, 0.9, 0.01)]).taken == (0,)
+    assert shortcuts.best_of([early, route(1, 0.35, 0.08)]).taken == (0,)
 
 
 def test_a_vision_transformers_draft_has_a_smaller_image_and_merged_tokens(monkeypatch):

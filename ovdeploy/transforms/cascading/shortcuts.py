@@ -100,6 +100,19 @@ class Route:
         return self.stages < len(self.taken)
 
 
+def best_of(routes: Sequence[Route]) -> Route:
+    """Return the best of some routes under one risk, by their cost and their mistakes together.
+
+    A mistake has the price at which a row of just that risk gains nothing by leaving. By cost alone, a weak early
+    shortcut would take the rows that a slightly later one answers far more surely.
+    """
+    cheapest = min(routes, key=lambda route: route.cost)
+    if not cheapest.leaves.any():
+        return cheapest
+    price = (1 - cheapest.cost) / (cheapest.leaves.mean() * max(cheapest.risk, _LEAST_RISK))
+    return min(routes, key=lambda one: (one.cost + price * one.risks.mean()) * (1 + _LEAST_GAIN) ** len(one.taken))
+
+
 class ShortcutMaker(Protocol):
     """One way to make shortcuts, such as exits."""
 
@@ -211,19 +224,8 @@ class Shortcuts:
         self._record()
 
     def route(self, risk: float) -> Route:
-        """Return the best way through the shortcuts, if rows leave at up to this risk. It may take none.
-
-        A mistake has the price at which a row of just this risk gains nothing by leaving. By cost alone, a weak early
-        shortcut would take the rows that a slightly later one answers far more surely.
-        """
-        routes = [self.route_through(taken, risk) for taken in self._stage_costs]
-        cheapest = min(routes, key=lambda route: route.cost)
-        if not cheapest.leaves.any():
-            return cheapest
-        price = (1 - cheapest.cost) / (cheapest.leaves.mean() * max(risk, _LEAST_RISK))
-        return min(
-            routes, key=lambda route: (route.cost + price * route.risks.mean()) * (1 + _LEAST_GAIN) ** len(route.taken)
-        )
+        """Return the best way through the shortcuts, if rows leave at up to this risk. It may take none."""
+        return best_of([self.route_through(taken, risk) for taken in self._stage_costs])
 
     def route_through(self, taken: tuple[int, ...], risk: float) -> Route:
         """Return the way through the shortcuts that some route has taken, if rows leave at up to this risk."""
