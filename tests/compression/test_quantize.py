@@ -11,7 +11,6 @@ import ovdeploy
 import tiny
 from ovdeploy.compression.advice import explain_miss
 from ovdeploy.evaluation.limits import Limit, StopReason
-from ovdeploy.runtime.builds import default_precision
 
 
 def test_plain_int8_is_judged_on_all_samples_outside_calibration(quantized, bundle):
@@ -164,7 +163,6 @@ def test_a_result_that_is_no_faster_says_so_first_and_what_would_help(cli, bundl
     scripted_speeds(lambda timed: [100 if timed.manifest.precision == "fp32" else rate] * 3)
     shown = cli("quantize", bundle, "--data", images, "--ignore", "stem", "-o", "out.ov")
     told, page = ovdeploy.Bundle("out.ov").manifest.steps[-1]["not_faster"], Path("out.html").read_text("utf-8")
-    default = "BF16" if default_precision("CPU") == "bf16" else "FP32"
-    assert shown.out.startswith(f"No faster than the float model in {default} (0.90×)" if rate < 100 else "Quantized")
+    assert shown.out.startswith("No faster than the float model in FP32 (0.90×)" if rate < 100 else "Quantized")
     assert ("<h1>No faster than the float model" in page) == (rate < 100)
     assert "keep more layers in INT8" in told and told[1:] in " ".join(shown.err.split()) if rate < 100 else not told
