@@ -11,7 +11,7 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.abilities import InferredFromLabels, ListsObjects, RecognisesOutputs, ReviewsLabels
 from ovdeploy.tasks.base import TASKS, Task
-from ovdeploy.tasks.heads import NAME_A_DECODER, has_flat_list, looks_like_a_head
+from ovdeploy.tasks.heads import NAME_A_DECODER, has_flat_list, has_list_in_parts, looks_like_a_head
 from ovdeploy.tasks.model_facts import ModelFacts
 
 Facts = TypeVar("Facts", bound=ModelFacts)
@@ -27,7 +27,8 @@ def guess_task(signature: Signature) -> str:
     for task in reversed(TASKS.values()):
         if issubclass(task, RecognisesOutputs) and task.recognises(signature.outputs):
             # A detector's head can have the shape of a mask, and its list of objects that of class scores.
-            has_like_shape = len(signature.outputs[0].shape) > 2 or has_flat_list(signature)
+            is_list = has_flat_list(signature) or has_list_in_parts(signature)
+            has_like_shape = len(signature.outputs[0].shape) > 2 or is_list
             may_be_mistaken = has_like_shape and not issubclass(task, ListsObjects)
             return Task.name if may_be_mistaken and looks_like_a_head(signature) else task.name
     return Task.name

@@ -32,8 +32,9 @@ _ANCHORS_IN_A_CELL = (1, 2, 3, 4, 6, 9)
 _PIXELS = 4
 # Fewer boxes cannot show that a decoder misreads them.
 _ENOUGH_BOXES = 5
-# The share of the boxes that counts as most of them.
+# The shares of the boxes that count as most of them, and as many.
 _MOST = 0.8
+_MANY = 0.3
 # A query whose sigmoids all stay under this logit, a score of 0.4, has found nothing.
 _NOTHING = -0.4
 # A quantized score may pass 1 by a little.
@@ -185,11 +186,20 @@ def require_order(decoder: Decoder, outputs: Tensors) -> None:
 def has_flat_list(signature: Signature) -> bool:
     """Return whether an image model's first output has rows as wide as an object's, and not one for each image."""
     image, output = signature.inputs[0], signature.outputs[0]
-    if input_size(signature) is None or len(image.shape) != 4 or output.shape[1:] not in ((5,), (6,), (7,)):
+    # Four columns are only a box, whose score is in another output.
+    rows = [(width,) for width in range(4 if len(signature.outputs) > 1 else 5, 8)]
+    if input_size(signature) is None or len(image.shape) != 4 or output.shape[1:] not in rows:
         return False
     if output.shape[0] is None:
         return image.shape[0] is not None or output.batch_axis is None
     return (image.example_shape or image.shape)[0] not in (None, output.shape[0])
+
+
+def has_list_in_parts(signature: Signature) -> bool:
+    """Return whether an image model has an output of boxes, and another with a score or a class for each of them."""
+    shapes = [spec.shape for spec in signature.outputs]
+    pairs = itertools.permutations(shapes, 2)
+    return input_size(signature) is not None and any(len(b) == 2 and a in ((*b, 4), (*b, 5)) for a, b in pairs)
 
 
 def looks_like_a_head(signature: Signature) -> bool:
@@ -201,11 +211,10 @@ def looks_like_a_head(signature: Signature) -> bool:
     has_anchors = any(_strides(side, size, n) for table in tables for side in table for n in _ANCHORS_IN_A_CELL)
     has_boxes = any(a[1] == 4 and a[0] == b[0] for a, b in itertools.permutations(tables, 2))
     has_rows = has_flat_list(signature) or any(table[1] in (6, 7) for table in tables)
-    has_labels = len(shapes) > 1 and shapes[0] == (*shapes[1], 5) and len(shapes[0]) == 3
     # A map for each level of a pyramid, all far coarser than the input.
     levels = {shape[-3:-1] if len(shape) == 5 else shape[2:] for shape in shapes if len(shape) in (4, 5)}
     is_pyramid = len(levels) > 1 and all(height and height * 8 <= size[0] + 7 for height, _ in levels)
-    return has_anchors or has_boxes or has_rows or has_labels or is_pyramid
+    return has_anchors or has_boxes or has_rows or has_list_in_parts(signature) or is_pyramid
 
 
 def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = None) -> Decoder:
@@ -227,13 +236,21 @@ def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = N
 def misreading(decoder: Decoder, outputs: Tensors, size: Size) -> str | None:
     """Return a message if this decoder seems to be the wrong one for these outputs, and otherwise None.
 
-    The signs are outputs that look like another family's, and boxes that are tiny, far outside the image or inverted.
+    The signs are outputs that look like another family's, scores above 1, and boxes that are tiny, far outside the
+    image or inverted.
     """
     likely = guess_family(outputs, size) if decoder.name in NAMED else None
     if likely not in (None, decoder.name):
         return f"The outputs look like those of {likely}, and are decoded as {decoder.name}"
     # The least threshold that leaves out the zeros which fill a list.
-    boxes = decoder.candidates(outputs, size, 1e-30).boxes
+    found = decoder.candidates(outputs, size, 1e-30)
+    boxes = found.boxes
+    if found.scores.max(initial=0) > _HIGHEST_SCORE:
+        return f"The scores reach {found.scores.max():.3g}, as if the model gave logits or percentages"
+    # A guess with a low score may have any shape. The user's own decoder is the last resort, and gets more trust.
+    objects = boxes[found.scores >= decoder.score_threshold]
+    if decoder.name != TRACED and len(objects) and (objects[:, 2:] < objects[:, :2] - 1).any(1).mean() > _MANY:
+        return "Many boxes end before they begin, as if the model gave a size where the second corner is read"
     if len(boxes) < _ENOUGH_BOXES:
         return None
     if np.abs(boxes).max() < _PIXELS < min(size) / 4:

@@ -80,6 +80,38 @@ def test_a_list_is_no_classifier_and_asks_for_the_flag(family, least):
         ovdeploy.Predictor(bundle).predict(RED)
 
 
+def six_objects(x):
+    """Their boxes, scores and classes, for one image."""
+    scores = torch.linspace(0.9, 0.4, 6) + x.mean() / 1e4
+    return torch.tensor([BOX, (50.5, 8.5, 70.5, 30.5)] * 3) + scores[:, None], scores, scores.long()
+
+
+@pytest.mark.parametrize(
+    "arranged",
+    [
+        lambda boxes, scores, classes: (scores[None], boxes[None], classes[None]),
+        lambda boxes, scores, classes: (classes[None].float(), scores[None], boxes[None]),
+        lambda boxes, scores, classes: (boxes, classes, scores),
+    ],
+    ids=["as TensorFlow", "classes first", "as torchvision"],
+)
+def test_a_list_in_several_outputs_is_no_classifier(arranged):
+    bundle = ovdeploy.export(saved(lambda x: arranged(*six_objects(x))))
+    assert bundle.manifest.task == "other"
+    with pytest.raises(ovdeploy.InputError, match="--decoder"):
+        ovdeploy.Predictor(bundle).predict(RED)
+
+
+@pytest.mark.parametrize(("factor", "has_sizes", "told"), [(100, False, "percentages"), (1, True, "gave a size")])
+def test_named_outputs_are_checked_by_their_values(factor, has_sizes, told):
+    def forward(x):
+        boxes, scores, classes = six_objects(x)
+        return torch.cat([boxes[:, :2], boxes[:, 2:] - int(has_sizes) * boxes[:, :2]], 1), factor * scores, classes
+
+    with pytest.raises(ovdeploy.InputError, match=told):
+        ovdeploy.export(saved(forward, outputs=["boxes", "scores", "labels"]))
+
+
 def test_five_class_scores_with_their_best_class_stay_a_classifier():
     def forward(x):
         scores = x.mean((2, 3)) @ torch.arange(15.0).reshape(3, 5)
