@@ -30,7 +30,7 @@ from ovdeploy.serving.transcription_route import add_transcription_route
 from ovdeploy.version import __version__
 
 # Probes and browsers send no key, and these tell nothing of the models.
-_OPEN_PATHS = ("/v2/health/", "/docs", "/openapi.json")
+_OPEN_PATHS = ("/v2/health/", "/health", "/docs", "/openapi.json")
 # nginx's status for a client that left. Only the log and the metrics see it.
 _CLIENT_LEFT = 499
 _BODIES = (

@@ -56,6 +56,8 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
     async def server_live() -> Response:
         return json_response({"live": True})
 
+    # As Text Embeddings Inference and vLLM call it.
+    @app.get("/health", include_in_schema=False)
     @app.head("/v2/health/ready", include_in_schema=False)
     @app.get("/v2/health/ready", tags=[_TAG])
     async def server_ready() -> Response:

@@ -57,6 +57,8 @@ def add_tei_routes(app: FastAPI, service: Service) -> None:
 
         return await service.answer(request, respond)
 
+    # Hugging Face's own client, which LangChain uses, posts to the address as it was given.
+    @app.post("/", include_in_schema=False)
     @app.post("/embed", tags=[_TAG], openapi_extra=documented_body(TeiEmbedRequest))
     async def tei_embed(request: Request) -> Response:
         """Embed texts."""

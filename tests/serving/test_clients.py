@@ -4,6 +4,7 @@ import base64
 
 import cohere
 import httpx
+import huggingface_hub
 import numpy as np
 import openai
 import pytest
@@ -158,6 +159,16 @@ def test_tei_reranks_and_embeds_with_the_only_model_that_can(server):
     np.testing.assert_allclose(vectors, list(map(unit_vector_of, TEXTS)), atol=1e-5)
     vectors = server.http.post("/embed", json={"inputs": "cat", "normalize": False, "prompt_name": "query"}).json()
     np.testing.assert_allclose(vectors, [vector_of("bird cat")], atol=1e-5)
+
+
+def test_hugging_faces_client_embeds_at_the_servers_bare_address(server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    client = huggingface_hub.InferenceClient(f"http://127.0.0.1:{server.port}", provider="hf-inference", token="none")
+    np.testing.assert_allclose(client.feature_extraction(TEXTS), list(map(unit_vector_of, TEXTS)), atol=1e-5)
+    found = client.feature_extraction("cat", normalize=False, prompt_name="query")
+    np.testing.assert_allclose(found, [vector_of("bird cat")], atol=1e-5)
+    assert server.http.get("/health").status_code == 200
 
 
 def test_langchains_requests_under_the_default_limits(served):
