@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Literal
 
-from ovdeploy.errors import InputError, reject_lfs_pointer
+from ovdeploy.errors import InputError, first_few, reject_lfs_pointer
 
 Format = Literal["pickle", "safetensors", "torchscript", "pt2"]
 ADAPTER_CONFIG = "adapter_config.json"
@@ -18,6 +18,7 @@ _BY_CONTENT = {
     (4, b"TFL3"): "a TFLite model. Give it a name that ends in .tflite",
     (0, b"\x89HDF"): f"an HDF5 file, such as {_KERAS}",
     (0, b"GGUF"): "a GGUF language model, which ovdeploy does not take. Run it with OpenVINO GenAI",
+    (0, b"\x1f\x8b"): "packed with gzip. Unpack it, and pass the model in it",
     (4, b"ORTM"): f"in ONNX Runtime's own format, {_ORIGINAL}",
     (4, b"ET1"): f"an ExecuTorch program, {_ORIGINAL}",
     (0, b"ftrt"): f"a TensorRT engine, {_ORIGINAL}",
@@ -27,12 +28,19 @@ _BY_ENDING = {
     ".keras": _KERAS,
     ".mlmodel": f"a Core ML model, {_ORIGINAL}",
     ".mlpackage": f"a Core ML model, {_ORIGINAL}",
+    ".engine": f"a TensorRT engine, {_ORIGINAL}",
+    ".blob": "a model that was compiled for one device. Pass the model that it was made from",
+    ".nemo": "a NeMo model. Export it to ONNX with NeMo, and pass that file",
+    ".joblib": "a joblib file, as of a scikit-learn model. Convert a linear model or an MLP with skl2onnx",
+    **dict.fromkeys((".npz", ".npy"), "NumPy's arrays, which hold no graph. If it is data, pass it as --data"),
+    ".msgpack": "Flax's weights. Pass the model's PyTorch weights, or convert it to ONNX",
     ".task": "a MediaPipe task. Unzip it, and pass one of its .tflite files",
     ".pdiparams": "PaddlePaddle's weights. Pass the .pdmodel beside them, or convert the model with paddle2onnx",
     ".pdparams": "PaddlePaddle's weights. Convert the model with paddle2onnx",
     ".caffemodel": "a Caffe model, which OpenVINO no longer reads. Convert it to ONNX",
     **dict.fromkeys((".meta", ".pbtxt"), "a TensorFlow graph. Convert it with OpenVINO's ovc, and pass the .xml"),
 }
+_MODEL_ENDINGS = (".onnx", ".xml", ".tflite", ".pt", ".pth", ".ckpt", ".safetensors")
 
 
 def detect_format(path: Path) -> Format:
@@ -66,9 +74,12 @@ def detect_format(path: Path) -> Format:
         return "pickle"
     try:
         with zipfile.ZipFile(path) as archive:
-            names = {name.partition("/")[2] for name in archive.namelist()} | set(archive.namelist())
+            members = archive.namelist()
     except zipfile.BadZipFile as error:
         raise InputError(f"{path} is cut short or damaged: its zip index is missing. Copy it again.") from error
+    names = {name.partition("/")[2] for name in members} | set(members)
     if names & {"archive_format", "serialized_exported_program.json"}:
         return "pt2"
+    if "data.pkl" not in names and (packed := [name for name in members if name.endswith(_MODEL_ENDINGS)]):
+        raise InputError(f"{path} is a zip archive. Unpack it, and pass the model in it: {first_few(packed)}.")
     return "torchscript" if "constants.pkl" in names else "pickle"

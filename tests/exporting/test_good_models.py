@@ -1,6 +1,8 @@
 """Right models that an export could take for wrong or damaged ones. Their wrong twins must still be refused."""
 
 import functools
+import gzip
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +88,8 @@ def test_the_other_formats_that_openvino_reads_are_taken(name, content):
         ("m.gguf", b"GGUF\x03", "GGUF"),
         ("m.bin", b"\x08\x09\x12\x07pytorch", "like an ONNX model"),
         ("m.pdiparams", b"\0\0\0", "PaddlePaddle"),
+        ("m.joblib", b"\x80\x04", "scikit-learn"),
+        ("m.onnx.gz", gzip.compress(b"a model"), "Unpack it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -93,6 +97,13 @@ def test_a_file_of_another_tool_is_named(name, content, named):
     Path(name).write_bytes(content)
     with pytest.raises(ovdeploy.InputError, match=named):
         ovdeploy.export(name)
+
+
+def test_an_archive_of_a_model_is_not_called_damaged():
+    with zipfile.ZipFile("m.zip", "w") as archive:
+        archive.writestr("release/m.tflite", TFLITE)
+    with pytest.raises(ovdeploy.InputError, match=r"Unpack it, .* release/m\.tflite"):
+        ovdeploy.export("m.zip")
 
 
 def test_an_unsupported_operator_is_named_and_only_a_cut_file_is_damaged():
