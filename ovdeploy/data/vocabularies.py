@@ -9,11 +9,19 @@ from pathlib import Path
 from ovdeploy.data.label_files import STRUCTURED_SUFFIXES, names_by_number, read_labels
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.tasks.ctc import BLANK, SILENT
+from ovdeploy.tasks.ctc import BLANK, BYTES, SILENT
 from ovdeploy.tasks.speech import SPACE
 
 _SPACE = re.compile(r"(?i)\s+|[<\[](space|spc)[>\]]")
 _UNKNOWN = re.compile(r"(?i)[<\[](unk|unknown|oov)[>\]]")
+_SENTENCE_MARK = re.compile(r"(?i)[<\[](/?s|[bse]os|sos/eos|cls|sep|mask)[>\]]")
+# What torchaudio, DeepSpeech and papers write for a blank that is the first class.
+_BLANK_SIGNS = ("-", "_", "ε", "ϵ", "∅")
+# GPT-2's vocabulary writes each byte as a character: a printable one as itself, and the others from U+0100 on.
+_PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
 # A line of SentencePiece's .vocab file has a token and its log probability.
 _SCORED = re.compile(r"(.+)\t(0|-[0-9.e+-]+)")
 _WITH_NUMBER = re.compile(r".+[ \t][0-9]+")
@@ -63,15 +71,22 @@ def usual_spelling(tokens: Sequence[str]) -> tuple[str, ...]:
     Raise InputError if no token can be told to be the blank.
     """
     spelled = [SPACE if _SPACE.fullmatch(token) else token or BLANK for token in tokens]
-    if not any(SILENT.fullmatch(token) and not _UNKNOWN.fullmatch(token) for token in spelled):
-        # As in torchaudio and DeepSpeech.
-        if spelled[0] not in ("-", "_"):
+    if not _has_blank(spelled):
+        if spelled[0] not in _BLANK_SIGNS:
             raise InputError(
                 f"None of the tokens ({first_few(spelled)}) is known as the blank of CTC. Write it as {BLANK} in "
                 "--labels."
             )
         spelled[0] = BLANK
     return tuple(_with_word_breaks(spelled))
+
+
+def _has_blank(tokens: Sequence[str]) -> bool:
+    """Return whether one of the special tokens is the blank."""
+    special = [token for token in tokens if SILENT.fullmatch(token) and not BYTES.fullmatch(token)]
+    # fairseq and SpeechBrain use the first token for it, whatever else that stands for.
+    is_first = tokens[0] in special and any(_SENTENCE_MARK.fullmatch(token) for token in special)
+    return is_first or any(not (_UNKNOWN.fullmatch(token) or _SENTENCE_MARK.fullmatch(token)) for token in special)
 
 
 def _with_word_breaks(tokens: list[str]) -> list[str]:
@@ -81,6 +96,16 @@ def _with_word_breaks(tokens: list[str]) -> list[str]:
         written = {piece: piece[2:] if piece.startswith("##") else f"▁{piece}" for piece in pieces}
     elif any(re.fullmatch(".*[^@]@@", piece) for piece in pieces):
         written = {piece: piece[:-2] if piece.endswith("@@") else f"{piece}▁" for piece in pieces}
+    elif any(re.fullmatch("Ġ.+", piece) for piece in pieces) and set("".join(pieces)) <= _BYTE_OF.keys():
+        written = {piece: _from_bytes(bytes(map(_BYTE_OF.__getitem__, piece))) for piece in pieces}
     else:
         written = {piece: piece.replace("</w>", "▁") for piece in pieces}
     return [written.get(token, token) for token in tokens]
+
+
+def _from_bytes(piece: bytes) -> str:
+    """Return a piece as text, or as SentencePiece writes bytes if it holds only a part of a character."""
+    try:
+        return piece.decode().replace(" ", "▁")
+    except UnicodeDecodeError:
+        return "".join(f"<0x{byte:02X}>" for byte in piece)

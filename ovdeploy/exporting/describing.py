@@ -33,7 +33,7 @@ from ovdeploy.tasks.heads import evident_decoder
 from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.label_reading import manifest_for_masks
 from ovdeploy.tasks.samples import Entities, Sample, Transcript
-from ovdeploy.tasks.tags import require_outside_tag
+from ovdeploy.tasks.tags import require_readable
 
 _CHECK_SAMPLES = 4
 
@@ -65,7 +65,7 @@ def draft_manifest(
         manifest = dataclasses.replace(manifest, decoder=metadata.decoder)
     manifest = _with_labels(manifest, metadata, options)
     if manifest.labels and Task.of(manifest).label_type is Entities:
-        require_outside_tag(manifest.labels)
+        require_readable(manifest.labels)
     return manifest
 
 

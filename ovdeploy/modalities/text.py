@@ -27,8 +27,11 @@ _OVERLAP = 128
 # The characters that take a tokenizer a few milliseconds.
 _LONG_TEXT = 8000
 _FIRST_ACCENT = "\u0300"
-# Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Myanmar, Khmer, kana and Han.
-UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+# Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Tibetan, Myanmar, Khmer, kana
+# and Han.
+UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
+)
 
 # A chat template: fixed texts, and numbers that stand for an item's first or second text.
 Template = Sequence[str | int]

@@ -12,6 +12,8 @@ from ovdeploy.signature import Array
 BLANK = "<pad>"
 # The blank and the other special tokens write nothing.
 SILENT = re.compile(r"<.+>|\[.+\]")
+# A token that is a part of a character in UTF-8.
+BYTES = re.compile(r"(<0x[0-9A-F]{2}>)+")
 
 
 def writing_frames(classes: Array, pieces: Sequence[str]) -> list[int]:

@@ -12,7 +12,7 @@ from ovdeploy.modalities.audio import AudioWindows
 from ovdeploy.modalities.base import stitched
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.abilities import ExplainsOutputs
-from ovdeploy.tasks.ctc import BLANK, SILENT, written_text
+from ovdeploy.tasks.ctc import BLANK, BYTES, SILENT, written_text
 from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
@@ -38,7 +38,7 @@ class Speech(SpeechToText, SequenceLabelling, ExplainsOutputs):
         labels = self.manifest.labels
         if not labels:
             raise InputError(f"The model has no vocabulary. Export it with --labels, and {BLANK} for the blank.")
-        written = ["" if SILENT.fullmatch(token) else re.sub("[|▁]", " ", token) for token in labels]
+        written = list(map(_written, labels))
         # torchaudio's blank is a hyphen, as the first class.
         return ["", *written[1:]] if all(written) and labels[0] in ("-", "_") else written
 
@@ -47,15 +47,25 @@ class Speech(SpeechToText, SequenceLabelling, ExplainsOutputs):
         classes = first_output(outputs).argmax(-1)
         if context and len(context.starts) > 1:
             classes = stitched(classes, context.first_frames(classes.shape[1]))
-        return " ".join(written_text(classes.ravel(), self.pieces).split())
+        text = written_text(classes.ravel(), self.pieces)
+        return " ".join(text.encode(errors="surrogateescape").decode(errors="replace").split())
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         return Prediction((), (), (), text=self.transcript(outputs, context))
 
     def as_compared(self, text: str) -> str:
         """Return a text without the case and the punctuation that the model has no way to write."""
-        known = "".join(self.pieces)
+        # Bytes can write anything, also what the model was never taught.
+        pairs = zip(self.pieces, self.manifest.labels or (), strict=True)
+        known = "".join(piece for piece, token in pairs if not BYTES.fullmatch(token))
         text = unicodedata.normalize("NFC", text if "\u2019" in known else text.replace("\u2019", "'"))
         text = text if known.lower() != known != known.upper() else text.lower()
         marks = {c for c in text if unicodedata.category(c).startswith("P") and c not in known}
         return " ".join(text.translate({ord(c): " " if unicodedata.category(c) == "Pd" else "" for c in marks}).split())
+
+
+def _written(token: str) -> str:
+    """Return the text that a token writes. A byte that is only a part of a character becomes a surrogate."""
+    if BYTES.fullmatch(token):
+        return bytes.fromhex(re.sub("<0x|>", "", token)).decode(errors="surrogateescape")
+    return "" if SILENT.fullmatch(token) else re.sub("[|▁]", " ", token)

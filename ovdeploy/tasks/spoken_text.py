@@ -9,6 +9,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
+from ovdeploy.modalities.text import UNSPACED
+
 _UNITS = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
 _TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()  # noqa: SIM905
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()  # noqa: SIM905
@@ -31,8 +33,6 @@ _CURRENCIES = {"$": "dollars", "€": "euros", "£": "pounds"}
 _AMOUNT = re.compile(r"([$€£])\s?(\d+(?:\.\d+)?(?: (?:thousand|million|billion|trillion)\b)?)")
 # Remarks such as [music] and (laughs) are not speech.
 _REMARK = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|<[^<>]*>")
-# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no spaces between words, so each character counts as one.
-_UNSPACED = re.compile("([\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff])")
 
 
 def normalised(text: str) -> str:
@@ -42,7 +42,7 @@ def normalised(text: str) -> str:
     text = _AMOUNT.sub(lambda found: f"{found[2]} {_CURRENCIES[found[1]]}", text).replace("%", " percent ")
     text = _ORDINAL_ENDING.sub(" th", re.sub(r"(?<=\d)\.(?=\d)", " point ", text))
     text = "".join(c if c == "'" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
-    words = [word.strip("'") for word in _UNSPACED.sub(r" \1 ", text).split() if word.strip("'")]
+    words = [word.strip("'") for word in UNSPACED.sub(r" \g<0> ", text).split() if word.strip("'")]
     spelled = [part for word in words for part in ((_ORDINALS[word], "th") if word in _ORDINALS else (word,))]
     return re.sub(r"(?<=\d) th\b", "th", " ".join(_with_digits(_as_numerals(spelled))))
 

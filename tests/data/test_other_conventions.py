@@ -22,7 +22,7 @@ from ovdeploy.data.parquet_classes import records_for
 from ovdeploy.data.vocabularies import read_vocabulary, usual_spelling
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Answers, Sample
-from ovdeploy.tasks.tags import chunks, require_outside_tag
+from ovdeploy.tasks.tags import chunks, require_readable
 
 
 def write(name, text):
@@ -37,6 +37,7 @@ def write(name, text):
         ("tokens.txt", "<blk> 0\n▁ 1\nA 2\nB 3\nC 4\n  \n"),
         ("tokens.txt", "A 2\r\n  1\r\nB 3\r\nC 4\r\n<blk> 0\r\n"),
         ("tokens.txt", "_\n \nA\nB\nC\n"),
+        ("tokens.txt", "ε\n \nA\nB\nC\n"),
         ("tokens.txt", "0 <blank>\n1 <space>\n2 A\n3 B\n4 C\n"),
         ("pieces.vocab", "<pad>\t0\n▁\t-1.5\nA\t-2\nB\t-2.5\nC\t-3\n"),
         ("pieces.vocab", "<pad>\t0 \n▁\t-1.5 \nA\t-2 \nB\t-2.5 \nC\t-3 \n  \n"),
@@ -64,7 +65,23 @@ def test_word_pieces_make_words(pieces):
     assert "".join(usual_spelling(["<pad>", *pieces])[1:]).replace("▁", " ").split() == ["cat", "a"]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "text"),
+    [
+        (["_", "|", "a", "b", "</s>"], "abba ab"),
+        (["<s>", "|", "a", "b", "</s>"], "abba ab"),
+        (["<blk>", "▁", "<0xC3>", "<0xA9>", "t"], "é\ufffd\ufffd té"),
+        (["<blk>", "Ġ", "Ã", "©", "Ġcaf"], "é\ufffd\ufffd café"),
+    ],
+)
+def test_a_blank_is_told_from_other_special_tokens_and_bytes_make_characters(tokens, text):
+    bundle = ovdeploy.export(made.listener(length=8000), labels=tokens, output="named.ov")
+    assert ovdeploy.Predictor(bundle).predict(made.spoken("ABBA CAB")).text == text
+
+
 def test_a_vocabulary_that_cannot_be_told_is_refused():
+    with pytest.raises(InputError, match="known as the blank"):
+        usual_spelling(["a", "b", "<s>", "</s>", "<0x41>", "*"])
     with pytest.raises(InputError, match="known as the blank"):
         usual_spelling(["<unk>", "a", "b", "*"])
     with pytest.raises(InputError, match="not the classes 0 to 2"):
@@ -84,10 +101,30 @@ def test_other_spellings_of_tags_give_the_same_entities(tags):
 
 
 def test_an_outside_tag_of_an_unknown_name_is_refused():
-    require_outside_tag(["NOUN", "VERB"])
-    require_outside_tag(["O", "B-PER", "I-PER", "DATE"])
+    require_readable(["NOUN", "VERB"])
+    require_readable(["O", "B-PER", "I-PER", "DATE"])
     with pytest.raises(InputError, match="'OTHER' would be read as entities"):
         ovdeploy.export(made.tagger(), labels=["OTHER", *made.TAGS[1:]], output="named.ov")
+
+
+def test_marks_may_be_small_letters_and_have_spaces_around_them():
+    assert chunks(["o ", "per-b", "per-i ", "per-b"]) == [("per", 1, 3), ("per", 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("tags", "told"),
+    [
+        (["Other", "I-PER", "I-LOC"], "'Other' would be read as entities"),
+        (["none", "B-PER", "E-PER", "S-PER"], "'none' would be read as entities"),
+        (["O", "B PER", "I PER"], "two types"),
+        (["O", "PER/B", "PER/I"], "two types"),
+    ],
+)
+def test_tags_that_would_be_misread_are_refused(tags, told):
+    require_readable(["O", "B cell", "T cell", "I.D."])
+    require_readable(["N", "V", "A", "D", "I"])
+    with pytest.raises(InputError, match=told):
+        require_readable(tags)
 
 
 def test_a_zero_among_named_tags_is_not_the_first_class():
