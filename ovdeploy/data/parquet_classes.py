@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,9 @@ def _names_in(feature: Any) -> list[str]:
 def _named(value: Any, names: list[str]) -> Any:
     if isinstance(value, list):
         return [_named(item, names) for item in value]
-    if not isinstance(value, int):
+    # A column that was cast to floats or to text keeps its description.
+    if value in names or not re.fullmatch(r"-?[0-9]+(\.0)?", str(value)):
         return value
+    index = int(float(value))
     # The library writes -1 for a row without a label.
-    return names[value] if 0 <= value < len(names) else None
+    return names[index] if 0 <= index < len(names) else None

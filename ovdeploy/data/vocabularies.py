@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ovdeploy.data.label_files import STRUCTURED_SUFFIXES, names_by_number, read_labels
-from ovdeploy.data.text_files import read_text
+from ovdeploy.data.text_files import lines_of, read_text
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.ctc import BLANK, BYTES, SILENT
 from ovdeploy.tasks.speech import SPACE
@@ -30,6 +30,8 @@ _WITH_NUMBER = re.compile(r".+[ \t][0-9]+")
 def read_vocabulary(path: Path) -> tuple[str, ...]:
     """Return the tokens in a file, in class order. Unlike a class name, a token may be a space."""
     if path.suffix.lower() in STRUCTURED_SUFFIXES:
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return _from_table(path)
         return read_labels(path, keeps_spaces=True)
     lines = [line for line in re.split(r"\r\n|\r|\n", read_text(path)) if line]
     if not lines:
@@ -46,6 +48,16 @@ def read_vocabulary(path: Path) -> tuple[str, ...]:
             "each. Write one token a line, in class order."
         )
     return tuple(line.strip() or line[0] for line in lines)
+
+
+def _from_table(path: Path) -> tuple[str, ...]:
+    """Return the tokens in a table. Its cells are stripped, so a space there cannot be told from the blank."""
+    tokens = read_labels(path)
+    if "" in tokens or any(re.fullmatch(r' +|" *"', line) for line in lines_of(read_text(path))):
+        raise InputError(
+            f"{path} has a token that is empty or a space. Write <space> for the space, and {BLANK} for the blank."
+        )
+    return tokens
 
 
 def read_characters(path: Path, class_count: int) -> tuple[str, ...]:

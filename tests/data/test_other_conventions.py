@@ -88,6 +88,16 @@ def test_a_vocabulary_that_cannot_be_told_is_refused():
         read_vocabulary(write("dict.txt", "| 948\nE 518\nT 384\n"))
 
 
+@pytest.mark.parametrize("space", ['" "', " ", ""])
+def test_a_space_in_a_table_is_not_read_as_the_blank(space):
+    table = "0,<pad>\n1,{}\n2,A\n3,B\n4,C\n"
+    with pytest.raises(InputError, match="Write <space>"):
+        read_vocabulary(write("tokens.csv", table.format(space)))
+    with pytest.raises(InputError, match="Write <space>"):
+        read_vocabulary(write("tokens.csv", "a\n{}\nb\n".format(space or '""')))
+    assert usual_spelling(read_vocabulary(write("tokens.csv", table.format("<space>")))) == made.LETTERS
+
+
 def test_a_number_after_a_class_name_is_its_index_unless_the_names_need_it():
     assert read_labels(write("a.txt", "dog 1\ntabby cat 0\n")) == ("tabby cat", "dog")
     assert read_labels(write("a.txt", "grade 0\ngrade 1\n")) == ("grade 0", "grade 1")
@@ -144,9 +154,10 @@ def write_parquet(rows, **features):
     return Path("a.parquet")
 
 
-def test_tags_in_parquet_go_by_the_files_names():
+@pytest.mark.parametrize("cast", [int, float, str])
+def test_tags_in_parquet_go_by_the_files_names(cast):
     names = {"_type": "ClassLabel", "names": ["O", "B-LOC", "I-LOC", "B-PER", "I-PER"]}
-    rows = [{"tokens": ["ada", "love", "saw", "paris"], "ner_tags": [3, 4, 0, 1]}] * 4
+    rows = [{"tokens": ["ada", "love", "saw", "paris"], "ner_tags": list(map(cast, [3, 4, 0, 1]))}] * 4
     file = write_parquet(rows, ner_tags={"_type": "Sequence", "feature": names})
     assert ovdeploy.evaluate(made.tagger(), file).value == 1
 
