@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.bundle.branch_safety import make_branches_safe
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.local_record import LocalRecord
@@ -117,6 +118,7 @@ def save_ir(
     path = folder / f"{name}.xml"
     given_names = node_names(model)
     make_safe_for_streams(model)
+    make_branches_safe(model)
     renumber_new_nodes(model, given_names)
     strip_ir_metadata(model)
     # Left alone, OpenVINO quantizes the inputs of layers with integer weights on some CPUs and not on others.

@@ -16,6 +16,7 @@ AS_CONVOLUTION = "as_convolution"
 # The start of such a name. The stable names have a zero before their number, so they never match.
 _AUTOMATIC = re.compile(r"[A-Z][A-Za-z0-9]*_[1-9]\d*")
 _STABLE = re.compile(r"[A-Z][A-Za-z0-9]*_0(\d+)")
+WITH_BODIES = ("If", "Loop", "TensorIterator")
 
 
 def module_of(node_name: str, modules: Mapping[str, str]) -> str | None:
@@ -53,23 +54,23 @@ def renumber_new_nodes(model: ov.Model, given: Iterable[str] = ()) -> None:
         kind = match[0].partition("_")[0]
         start = renamed.setdefault(match[0], f"{kind}_0{first_free + len(renamed)}")
         node.set_friendly_name(start + name[match.end() :])
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         if re.fullmatch(r"Model\d+", graph.get_friendly_name()):
             graph.set_friendly_name("model")
 
 
 def all_nodes(model: ov.Model) -> Iterator[ov.Node]:
     """Yield all the nodes, those inside loops and branches included."""
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         yield from graph.get_ordered_ops()
 
 
-def _graphs(model: ov.Model) -> Iterator[ov.Model]:
+def all_graphs(model: ov.Model) -> Iterator[ov.Model]:
     """Yield the model, and the bodies of its loops and branches."""
     yield model
     for node in model.get_ordered_ops():
         if node.get_type_name() == "If":
-            yield from _graphs(node.get_then_body())
-            yield from _graphs(node.get_else_body())
-        elif node.get_type_name() in ("Loop", "TensorIterator"):
-            yield from _graphs(node.get_function())
+            yield from all_graphs(node.get_then_body())
+            yield from all_graphs(node.get_else_body())
+        elif node.get_type_name() in WITH_BODIES:
+            yield from all_graphs(node.get_function())

@@ -10,6 +10,7 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy import journal
+from ovdeploy.bundle.branch_safety import with_safe_branches
 from ovdeploy.bundle.stream_safety import safe_for_streams
 from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.shapes import with_sample_shape
@@ -103,7 +104,7 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
             "Export it with a number for each axis in --input-shape."
         )
     if device == "CPU":
-        model = with_rows_scaled_after_lookup(model)
+        model = with_safe_branches(with_rows_scaled_after_lookup(model))
     if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
         # Saved files are safe already, but earlier bundles, others' files and graphs in memory are not.
         model = safe_for_streams(model)
