@@ -80,6 +80,12 @@ def scripted_speeds(monkeypatch):
     return script
 
 
+@pytest.fixture
+def slow_multiplying(monkeypatch):
+    """As in a real model. A tiny one spends its time on starting kernels, so a mild reduction is not worth a trial."""
+    monkeypatch.setattr("ovdeploy.graph.cost._FLOAT_MULTIPLY_ADDS", 1000)
+
+
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -79,7 +79,7 @@ def _frames(container: InputContainer, name: str) -> Iterator[AudioFrame]:
     if not isinstance(track, av.AudioStream) or not track.codec_context:
         raise InputError(f"{name} has no sound track that can be decoded.")
     damaged = InputError(f"{name} is damaged before its end, so part of its sound is lost. Use a whole copy.")
-    losses = _Losses(container, track.bit_rate or 0)
+    losses = _Losses(container, track.cctx.bit_rate or 0)
     for packet in container.demux(track):
         try:
             frames = track.decode(packet)

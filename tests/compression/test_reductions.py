@@ -180,13 +180,7 @@ def test_a_smaller_input_that_only_int8_takes_over_the_budget_is_repaired(stubbo
     assert result.input_size == (14, 14) and result.float_layers
 
 
-@pytest.fixture
-def _slow_multiplying(monkeypatch):
-    """As in a real model. A tiny one spends its time on starting kernels, so a mild reduction is not worth a trial."""
-    monkeypatch.setattr("ovdeploy.graph.cost._FLOAT_MULTIPLY_ADDS", 1000)
-
-
-@pytest.mark.usefixtures("_slow_multiplying")
+@pytest.mark.usefixtures("slow_multiplying")
 @pytest.mark.parametrize(
     ("least", "expected"), [(9, (True, "int8", 3)), (16, (False, "int8", 1)), (99, (False, "fp32", 4))]
 )
@@ -203,7 +197,7 @@ def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(bundle,
     assert result.input_size is None or result.input_size[0] >= least
 
 
-@pytest.mark.usefixtures("_slow_multiplying")
+@pytest.mark.usefixtures("slow_multiplying")
 def test_a_rejected_reduction_with_no_milder_one_is_tried_with_its_int8_repaired(bundle, images, monkeypatch):
     def rejecting(evaluator, model, title, **options):
         verdict, scores = test(evaluator, model, title, **options)

@@ -188,6 +188,7 @@ def test_without_transcripts_the_metric_is_agreement(whisper, clips):
     assert (result.metric, result.achieved) == ("agreement", 1)
 
 
+@pytest.mark.usefixtures("slow_multiplying")
 def test_optimize_takes_the_three_reductions(whisper, clips):
     search = {"window_seconds": 1, "draft_tokens": 128, "pruned_work": 0.02, "fitting_tokens": 600}
     result = ovdeploy.optimize(

@@ -249,7 +249,7 @@ def test_a_tokenizer_goes_alongside(cli, text_bundle):
     np.testing.assert_allclose(got["scores"], wanted, atol=1e-4)
 
 
-@pytest.mark.parametrize("task", sorted(TASKS.keys() - {"other", "detection", "image-to-image"}))
+@pytest.mark.parametrize("task", sorted(TASKS.keys() - {"other", "detection", "image-to-image", "transcription"}))
 def test_every_task_decodes_in_the_graph_or_says_how(task):
     def outputs(x):
         by_token = {"y": ops.unsqueeze(x, 1)}
@@ -264,6 +264,12 @@ def test_every_task_decodes_in_the_graph_or_says_how(task):
         assert meaning in (result.path / "README.txt").read_text(encoding="utf-8")
     else:
         assert any(output.name.startswith("decoded") for output in result.parity.outputs) and not result.notes
+
+
+def test_whisper_is_refused_with_what_takes_it():
+    with pytest.raises(ovdeploy.InputError, match=r"needs a model of one graph.*serve"):
+        ovdeploy.package(Path(__file__).parents[1] / "fixtures/bundle-v3-whisper.ov", output="out")
+    assert not Path("out").exists()
 
 
 def test_model_server_gets_the_bundles_graph_and_precision(cli, bundle):

@@ -32,7 +32,7 @@ def test_a_script_that_the_model_reads_and_the_data_lacks_is_named(monkeypatch, 
     samples = Indexed(
         20, lambda seed: Sample({"input_ids": np.random.default_rng(seed).integers(in_data, size=(1, 9))})
     )
-    source = SimpleNamespace(manifest=SimpleNamespace(modality=TextPreprocessing(16)))
+    source = SimpleNamespace(manifest=SimpleNamespace(modality=TextPreprocessing(16), transcription=None))
     session = SimpleNamespace(source=source, evaluator=SimpleNamespace(scored_samples=samples, float_parts=list))
     found = coverage.gap_in_the_data(SimpleNamespace(session=session))
     assert found == ("the model reads several scripts, and the data has no Cyrillic" if gap else None)

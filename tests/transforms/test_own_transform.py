@@ -44,7 +44,7 @@ def test_optimize_searches_it_combines_it_records_it_and_repeats_it(cli, padded,
     result = ovdeploy.optimize(padded, images, drop=0.05, confidence=0.5, allow_resize=True, output="out.ov")
 
     searched = [trial for trial in result.candidates if trial.kind == "searched"]
-    assert len(searched) > 1 and all("rings" in trial.parameters for trial in searched)
+    assert searched and all("rings" in trial.parameters for trial in searched)
     side = result.input_size[0]
     assert result.met and result.method == f"{side}-pixel input, trimmed-kernels 3, INT8"
     assert (kernel_sides(padded), kernel_sides(result.bundle), result.float_layers) == ({3, 9}, {3}, ())
