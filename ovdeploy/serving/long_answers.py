@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from collections.abc import Iterable, Mapping
 
 from starlette.responses import Response
@@ -30,8 +31,11 @@ class LongAnswer(Response):
         self.background = None
         self.init_headers(headers)
         self._pieces = pieces
-        self._size = size
-        self._room = room
+        # It counts at once. Otherwise long work takes the room that its request just left, and short work finds none.
+        self._lease = Lease(room)
+        self._lease.resize(size)
+        # A request may be cancelled before its answer is sent.
+        weakref.finalize(self, self._lease.resize, 0)
 
     @classmethod
     def if_long(cls, response: Response, room: Room) -> Response:
@@ -43,8 +47,7 @@ class LongAnswer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         leaving = asyncio.ensure_future(receive())
         try:
-            with Lease(self._room) as lease:
-                lease.resize(self._size)
+            with self._lease:
                 await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
                 for step in (piece[at : at + _STEP] for piece in self._pieces for at in range(0, len(piece), _STEP)):
                     async with asyncio.timeout(limits.STALL_SECONDS):

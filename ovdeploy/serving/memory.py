@@ -86,6 +86,6 @@ class Memory:
     """
 
     def __init__(self, size: int) -> None:
-        self.bodies = Room(0.15 * size)
-        self.parsed = Room(0.35 * size)
+        self.bodies = Room(0.13 * size)
+        self.parsed = Room(0.37 * size)
         self.work = Room(0.5 * size)

@@ -12,6 +12,7 @@ from openvino import opset13
 
 import graphs
 import served_models as models
+from ovdeploy.serving.long_answers import LongAnswer
 from ovdeploy.serving.memory import Lease, Room
 from served_models import png, tensor_json, wait_until
 from sound_files import recording
@@ -94,3 +95,11 @@ def test_a_clip_that_proves_long_is_read_again_with_more_memory(server, monkeypa
     monkeypatch.setattr("ovdeploy.serving.models._SHORT_SECONDS", 0.2)
     assert server.http.post("/v2/models/loudness/predict", content=clip).json() == wanted
     assert wanted["predictions"] and is_all_free(server)
+
+
+def test_an_answer_counts_before_it_is_sent_and_not_after_it_is_dropped():
+    room = Room(1000)
+    answer = LongAnswer([b"a"], 300, room, {})
+    assert room.free == 700
+    del answer
+    assert room.free == 1000
