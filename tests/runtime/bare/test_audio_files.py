@@ -74,7 +74,8 @@ def test_the_cover_picture_between_two_mp3s_is_no_sound(heard):
 def test_a_file_that_is_cut_off_gives_its_start_and_nothing_else(kind, heard):
     content = recording(kind, 440, 10)
     whole, start = heard(content), heard(content[: len(content) // 2 + 1])
-    assert 4 < len(start) / made.RATE < 5.2
+    # An encoder may spend fewer bytes on one half than on the other.
+    assert 4 < len(start) / made.RATE < 6
     # The last frame may be incomplete.
     np.testing.assert_allclose(start[: -made.RATE // 10], whole[: len(start) - made.RATE // 10], atol=1e-4)
 
