@@ -26,8 +26,10 @@ from ovdeploy.tasks.transcription_rules import (
     TranscriptionRules,
 )
 
-# A segment that ends in so many tokens which only repeat earlier ones is a loop, of a phrase up to half as long.
+# A segment with so many tokens that only repeat the phrase before them is a loop, of a phrase up to half as long.
 _LOOP_TOKENS = 100
+# A shorter stretch of repeated tokens, such as "very, very", is no part of a loop.
+_LEAST_REPEATED = 8
 
 
 class Transcription(SpeechToText, FindsItsOutputs):
@@ -100,13 +102,28 @@ class Transcription(SpeechToText, FindsItsOutputs):
 
 
 def _without_loop(tokens: Array) -> Array:
-    """Return a segment's tokens with a phrase only once, if the model went on repeating it until it ran out of room."""
-    if len(tokens) > _LOOP_TOKENS:
-        for period in range(1, _LOOP_TOKENS // 2):
-            repeated = int(np.cumprod((tokens[period:] == tokens[:-period])[::-1]).sum())
-            if repeated >= _LOOP_TOKENS:
-                return tokens[:-repeated]
+    """Return a segment's tokens with a phrase only once, where the model was caught in repeating it.
+
+    A loop need not be perfect, or last to the end: a token may differ now and then, and another loop may follow.
+    """
+    for period in range(1, _LOOP_TOKENS // 2):
+        if len(tokens) <= _LOOP_TOKENS:
+            break
+        repeats = _repeats(tokens, period)
+        if repeats.sum() >= _LOOP_TOKENS:
+            tokens = tokens[~repeats]
     return tokens
+
+
+def _repeats(tokens: Array, period: int) -> Array:
+    """Return a mask of the stretches that say the `period` tokens before them again."""
+    mask = np.zeros(len(tokens), bool)
+    edges = np.flatnonzero(np.diff(tokens[period:] == tokens[:-period], prepend=False, append=False)) + period
+    for first, stop in edges.reshape(-1, 2).tolist():
+        if stop - first >= max(period, _LEAST_REPEATED):
+            # Only whole phrases go, so that what follows still fits.
+            mask[first : stop if stop == len(tokens) else stop - (stop - first) % period] = True
+    return mask
 
 
 @functools.lru_cache(maxsize=4)

@@ -91,6 +91,21 @@ def test_a_loop_is_written_once(task):
     assert task.transcript(outputs_of("so" + "ha!" * 20), None) == "so" + "ha!" * 20
 
 
+@pytest.mark.parametrize(
+    ("written", "wanted"),
+    [
+        ("so" + "ha!" * 60 + "then", "soha!then"),
+        ("so" + "ha!" * 60 + "ho!", "soha!ho!"),
+        (("ha!" * 20 + "ho!") * 2, "ha!ho!ha!ho!"),
+        ("ha!" * 60 + "no" * 60, "ha!no"),
+        ("nonono," + "ab" * 60, "nonono,ab"),
+    ],
+    ids=["ends", "slips at the end", "slips often", "two loops", "a short repeat stays"],
+)
+def test_so_is_a_loop_that_is_not_perfect(task, written, wanted):
+    assert task.transcript(outputs_of(written), None) == wanted
+
+
 def test_the_distance_weighs_a_changed_token_by_how_sure_it_was(task):
     before = [outputs_of("abc", [1, 0.2, 1])]
     assert task.distance(before, before) == pytest.approx(0)
