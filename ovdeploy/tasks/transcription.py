@@ -104,14 +104,12 @@ class Transcription(SpeechToText, FindsItsOutputs):
 def _without_loop(tokens: Array) -> Array:
     """Return a segment's tokens with a phrase only once, where the model was caught in repeating it.
 
-    A loop need not be perfect, or last to the end: a token may differ now and then, and another loop may follow.
+    A loop need not be perfect, or last to the end: a token may differ now and then, and the phrase may change.
     """
-    for period in range(1, _LOOP_TOKENS // 2):
-        if len(tokens) <= _LOOP_TOKENS:
-            break
-        repeats = _repeats(tokens, period)
-        if repeats.sum() >= _LOOP_TOKENS:
-            tokens = tokens[~repeats]
+    periods = range(1, _LOOP_TOKENS // 2)
+    if len(tokens) > _LOOP_TOKENS and any(_repeats(tokens, period).sum() >= _LOOP_TOKENS for period in periods):
+        for period in periods:
+            tokens = tokens[~_repeats(tokens, period)]
     return tokens
 
 

@@ -98,9 +98,10 @@ def test_a_loop_is_written_once(task):
         ("so" + "ha!" * 60 + "ho!", "soha!ho!"),
         (("ha!" * 20 + "ho!") * 2, "ha!ho!ha!ho!"),
         ("ha!" * 60 + "no" * 60, "ha!no"),
+        ("nonon" * 10 + "ab" * 60, "nononab"),
         ("nonono," + "ab" * 60, "nonono,ab"),
     ],
-    ids=["ends", "slips at the end", "slips often", "two loops", "a short repeat stays"],
+    ids=["ends", "slips at the end", "slips often", "two loops", "a short loop first", "a short repeat stays"],
 )
 def test_so_is_a_loop_that_is_not_perfect(task, written, wanted):
     assert task.transcript(outputs_of(written), None) == wanted
