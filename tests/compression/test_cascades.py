@@ -1,5 +1,6 @@
 """`optimize` adds exits to a model that has none, and keeps them from answering what they know nothing about."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from openvino import opset13
 import ovdeploy
 from ovdeploy import InputError, Predictor
 from ovdeploy.evaluation import cost
+from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.tasks.outputs import softmax
 from ovdeploy.transforms.cascading import shortcuts
 
@@ -86,6 +88,21 @@ def test_the_winner_is_a_cascade_that_keeps_the_budget_on_new_data(optimized, de
     assert got.max(1).mean() == pytest.approx(wanted.max(1).mean(), abs=0.01)
     assert np.abs(got - wanted).mean() < 0.03
     assert "if no input leaves early" in ovdeploy.report(optimized.bundle, output="page.html").read_text()
+
+
+@pytest.mark.usefixtures("optimized")
+def test_each_rejected_cascade_is_followed_by_a_more_cautious_one(deep, store, monkeypatch):
+    def rejecting(evaluator, model, title, **options):
+        verdict, scores = test(evaluator, model, title, **options)
+        return dataclasses.replace(verdict, met=verdict.met and "cascade" not in title), scores
+
+    test = Evaluator.test
+    monkeypatch.setattr(Evaluator, "test", rejecting)
+    data = {"data": store / "pictures.npy", "calibration_data": store / "more-pictures.npy"}
+    result = ovdeploy.optimize(deep, **data, output="out.ov", **(ONLY_CASCADES | {"max_trials": None}))
+    first, second, third = (one.parameters["exit_risk"] for one in result.candidates if "cascade" in one.title)
+    assert first > second > third
+    assert result.met and result.cascade is None
 
 
 def test_unfamiliar_inputs_go_through_the_whole_model(optimized):

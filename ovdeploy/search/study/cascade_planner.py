@@ -44,7 +44,8 @@ _LEAST_MISTAKES = 5
 _WORTHWHILE = 1.05
 # With the more of the budget that a mild base leaves, a cascade is expected to gain at most this power of its gain.
 _GAIN_ON_A_MILD_BASE = 1.5
-# After the held-out samples reject a cascade, the next keeps this share of its expected drop.
+# After the held-out samples reject a cascade, the next keeps this share of its expected drop. A second rejection shows
+# that the forecast is off, and leaves one test at most, so the share is then squared.
 _DROP_AFTER_A_REJECTION = 0.6
 
 
@@ -91,6 +92,7 @@ class CascadePlanner:
         self._study = study
         self._is_searched_by_user = isinstance(runner.job.search.get("exit_risk"), list | dict)
         self._speed_of = speed_of
+        self._rejections = 0
 
     def is_possible(self) -> bool:
         """Return whether the model could have a cascade, as far as can be told without running it."""
@@ -142,7 +144,8 @@ class CascadePlanner:
         if base is None:
             return None
         added = rejected.likely_drop - self._drop_of(base)
-        most = max(rejected.likely_drop * _DROP_AFTER_A_REJECTION, self._drop_of(base) + added / 3)
+        self._rejections += 1
+        most = max(rejected.likely_drop * _DROP_AFTER_A_REJECTION**self._rejections, self._drop_of(base) + added / 3)
         plan = self._plan(base, seconds, most)
         return plan if plan and plan.route.taken and plan.route.risk < rejected.parameters["exit_risk"] else None
 
