@@ -22,7 +22,7 @@ _VALUES = 16384
 # No sample counts for more than this multiple of the median sample's energy.
 _MAX_ENERGY_RATIO = 4
 # The most memory in which activations wait to be read a second time.
-_MOST_HELD_BYTES = 512 << 20
+_MOST_HELD_BYTES = 256 << 20
 
 # A node's name, one of its outputs, and that output's channel axis, if it is known.
 Activation = tuple[str, int, int | None]

@@ -37,7 +37,7 @@ _ANY_DIRECTION = 0.1
 _DAMPING = 0.01
 _TARGETS_IN_MEMORY = 32 * 2**20
 # Batches of many sizes leave gaps in the heap, which would otherwise only grow.
-_BATCHES_BETWEEN_RELEASES = 8
+_BATCHES_BETWEEN_RELEASES = 2
 # A unit's own measured effect is noisy, so its ratio to the modelled one counts only to this power.
 _EMPHASIS = 0.8
 
