@@ -1,6 +1,7 @@
 """`optimize` adds exits to a model that has none, and keeps them from answering what they know nothing about."""
 
 import dataclasses
+import re
 import shutil
 
 import numpy as np
@@ -103,6 +104,12 @@ def test_each_rejected_cascade_is_followed_by_a_more_cautious_one(deep, store, m
     first, second, third = (one.parameters["exit_risk"] for one in result.candidates if "cascade" in one.title)
     assert first > second > third
     assert result.met and result.cascade is None
+    # A user must not take one of them for a faster model within the budget.
+    for one in result.candidates:
+        if "cascade" in one.title:
+            assert not one.accepted and "held-out" in one.error
+    page = ovdeploy.report(result.bundle, output="page.html").read_text()
+    assert re.findall(r'cascade at [^<]*</td>\s*<td class="word">([^<]*)', page) == ["over budget"] * 3
 
 
 def test_unfamiliar_inputs_go_through_the_whole_model(optimized):

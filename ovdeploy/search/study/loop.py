@@ -17,6 +17,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.select import Candidate
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.search.study.cascade_planner import MIDDLING_SHARE, CascadePlan, CascadePlanner, is_cascade
 from ovdeploy.search.study.fixed import (
     FIXED_RECIPES,
@@ -75,6 +76,8 @@ class SearchLoop:
         self._reserve = 0.0
         self._planner: Planner | None = None
         self._rewrites: RewritePlanner | None = None
+        # The candidates that their held-out tests rejected, as the result shows them, by their numbers.
+        self._rejected: dict[int, StudyTrial] = {}
         self.standings = Standings(runner.session, study, options)
         self._cascades = CascadePlanner(runner, study, self.standings.estimated_speedup)
         # Packed now, so that a job that cannot be pickled is refused before any search.
@@ -143,6 +146,17 @@ class SearchLoop:
             save_weights=functools.partial(shutil.copy, weights) if weights.exists() and self.runner.setup else None,
             details=trial,
         )
+
+    def reject(self, trial: StudyTrial, verdict: Verdict) -> None:
+        """Note that a candidate has failed its held-out test. The study keeps only what the search samples said."""
+        lost = format_drop(verdict.drop, verdict.is_share)
+        error = "; ".join(verdict.faults) or f"its drop on the held-out samples is {lost}"
+        self._rejected[trial.number] = dataclasses.replace(trial, accepted=False, borderline=False, error=error)
+
+    @property
+    def outcomes(self) -> tuple[StudyTrial, ...]:
+        """The record of each candidate for the result, where none that failed its held-out test is accepted."""
+        return tuple(self._rejected.get(one.number, one) for one in self.study.candidates)
 
     def milder_than(self, rejected: StudyTrial) -> list[StudyTrial]:
         """Run and record one more trial, with milder rewrites or a more cautious cascade than the `rejected` one.

@@ -70,6 +70,8 @@ class StudySearch:
             tested = yield loop.offer(trial)
             if tested.passed:
                 passed.append(tested)
+            else:
+                loop.reject(trial, tested.verdict)
             if is_settled(tested, session):
                 break
             rejected = trial
@@ -130,7 +132,7 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
         mode=mode,
         objective=loop.options.objective,
         winner=winner.number,
-        candidates=tuple(loop.study.candidates),
+        candidates=loop.outcomes,
         tuning=tuning,
         study=loop.study.folder,
         recipe_file=None,
