@@ -188,6 +188,8 @@ class Rewrite(Transform):
     plural: ClassVar[str] = ""
     # Whether a search tries it only where no other rewrite applies, and the model cannot be trained.
     is_last_resort: ClassVar[bool] = False
+    # Whether it removes what the data does not need, and so may lose a class or a language that the data lacks.
+    specializes: ClassVar[bool] = False
     # Whether it changes the tensor that the model takes, and so needs --allow-resize.
     changes_input: ClassVar[bool] = False
     # Whether training can allow for it, through `training_policies`.

@@ -14,7 +14,7 @@ from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.errors import first_few
 from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.signature import Array
-from ovdeploy.transforms.base import Context
+from ovdeploy.transforms.base import Context, Recipe, Rewrite
 
 # The data is too narrow if more than this share of the classes would be missing from any amount of it.
 _MOST_MISSING_CLASSES = 0.05
@@ -36,6 +36,14 @@ def may_try(reductions: str, context: Context) -> bool:
             "--specialize if the model will never meet them"
         )
     return gap is None
+
+
+def warn_of_gap(recipe: Recipe, context: Context) -> None:
+    """Warn of each reduction in the recipe that `may_try` would refuse. The user's own --search asked for it."""
+    for step in recipe:
+        is_at_risk = isinstance(step, Rewrite) and step.specializes and not context.may_specialize
+        if is_at_risk and (gap := context.once(gap_in_the_data)):
+            journal.warn(f"The verdict cannot show all that {step.plural} cost: {gap}.")
 
 
 def gap_in_the_data(context: Context) -> str | None:

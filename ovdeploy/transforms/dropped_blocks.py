@@ -34,6 +34,7 @@ class DroppedBlocks(Rewrite):
 
     name = "dropped-blocks"
     plural = "dropped blocks"
+    specializes = True
     stage = Stage.LAYERS
     # It costs several times the accuracy of the other rewrites for the same work, and more than its distance shows.
     # Pruning does its job better too, as training follows.

@@ -39,6 +39,7 @@ class TokenMerging(Rewrite):
 
     name = "token-merging"
     plural = "merged tokens"
+    specializes = True
     # Rounding would change which tokens are merged.
     float_patterns = (f"{MERGING}/*",)
 

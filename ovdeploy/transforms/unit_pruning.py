@@ -32,6 +32,7 @@ class UnitPruning(Rewrite):
 
     name = "unit-pruning"
     plural = "pruned heads and neurons"
+    specializes = True
     stage = Stage.LAYERS
     is_fitted = True
 

@@ -172,6 +172,8 @@ def test_a_class_that_the_data_lacks_stops_the_pruning_unless_the_user_allows_it
     careful = cli(*given)
     assert "the data has no sample of class" in " ".join(careful.err.split()) and "neurons pruned" not in careful.out
     assert "Skipping dropped blocks" in careful.err and "dropped" not in careful.out
+    asked_for = cli(*given, "--search", "pruned-work=0.2", "--json").json
+    assert any("neurons cost: the data has no sample of class" in told for told in asked_for["warnings"])
     shown = " ".join(cli(*given, "--specialize").out.split())
     assert "of 1,024 neurons" in shown and "inputs of --data" in shown
     assert "They were fitted to" in Path("out.html").read_text()

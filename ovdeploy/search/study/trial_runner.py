@@ -32,6 +32,7 @@ from ovdeploy.search.study.storage import record_of, save_record
 from ovdeploy.search.study.supervisor import TrialSupervisor
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.transforms.base import Context, Recipe, Transform
+from ovdeploy.transforms.coverage import warn_of_gap
 from ovdeploy.transforms.fitting_data import FittingData
 from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.model import Model, Removal, TorchForm
@@ -134,6 +135,7 @@ class TrialRunner:
         context = dataclasses.replace(
             self.context, limits=limits, supervisor=TrialSupervisor(trial, recipe.title, limits)
         )
+        warn_of_gap(recipe, context)
         torch = TorchForm(self.setup.trainable) if self.setup and not recipe.base.only_rewrites else None
         model = Model.of(self.session.source, torch)
         work = 1.0
