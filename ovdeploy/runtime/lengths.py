@@ -1,4 +1,4 @@
-"""Pads single texts up to a few lengths, for each of which OpenVINO has its kernels or a whole compiled graph."""
+"""Pads texts up to a few lengths, for each of which OpenVINO has its kernels or a whole compiled graph."""
 
 from __future__ import annotations
 
@@ -20,21 +20,24 @@ from ovdeploy.runtime import lifecycle
 from ovdeploy.runtime.devices import Settings, resolve_device
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader
-from ovdeploy.runtime.sequences import unpadded
+from ovdeploy.runtime.sequences import is_by_token
 from ovdeploy.runtime.several_graphs import ModelEngine, engines_in, joined_engines
 from ovdeploy.signature import Tensors
 
 # They add less than a tenth to a usual text, and are few enough that a stream keeps the kernels of them all.
 _STEPS = (*range(4, 32, 4), *range(32, 128, 8), *range(128, 513, 16))
+# A cascade's batches come in every size as their rows leave, so they need still fewer lengths.
+_BATCH_STEPS = (*range(8, 128, 8), *range(128, 513, 16))
 # An ordinary transformer's layers have fewer shapes of weights than this. A pruned one's have dozens.
 _MANY_SHAPES = 10
 
 
 class FewLengths:
-    """Runs a model, and pads a text that runs alone where that saves time. Outputs have no padding.
+    """Runs a model, and pads texts where that saves time. Outputs have no padding.
 
     The CPU builds a kernel for each pair of a length and a shape of weights, which takes a pruned model longer than a
-    short text's call. So such a model meets only a few lengths. Any other input runs as it is.
+    short text's call. So such a model meets only a few lengths: in single texts, and in batches too if it is a cascade.
+    Any other input runs as it is.
 
     Args:
         engine: The engine that takes any length.
@@ -71,42 +74,60 @@ class FewLengths:
         fixed = {length: change(engine) for length, engine in self._fixed.items()}
         return FewLengths(change(self.engine), self._manifest, fixed)
 
-    def _length_of(self, inputs: Any) -> int:
-        """Return the number of tokens of one text's inputs, or 0 for any other inputs, which the engine may refuse."""
+    def _shape_of(self, inputs: Any) -> tuple[int, int]:
+        """Return the rows and the length of texts' inputs, or zeros for other inputs, which the engine may refuse."""
         specs = self.signature.inputs
         if not (self.signature.padding and type(inputs) is dict and len(inputs) == len(specs)):
-            return 0
+            return 0, 0
         shape: tuple[int, ...] = getattr(inputs.get(specs[0].name), "shape", ())
         for spec in specs:
             array = inputs.get(spec.name)
             if type(array) is not np.ndarray or array.shape != shape or array.dtype != spec.dtype:
-                return 0
-        return int(shape[1]) if len(shape) == 2 and shape[0] == 1 else 0
+                return 0, 0
+        return (shape[0], shape[1]) if len(shape) == 2 else (0, 0)
 
     def _filled(self, inputs: Any) -> Any:
-        """Return one text's inputs padded up to the next of the lengths, or any other inputs themselves."""
-        length = self._length_of(inputs)
-        if not length or (place := bisect.bisect_left(self._lengths, length)) == len(self._lengths):
+        """Return texts' inputs padded up to the next of the lengths, or any other inputs themselves."""
+        rows, length = self._shape_of(inputs)
+        if not rows or not length:
+            return inputs
+        lengths = self._lengths if rows == 1 else self._batch_lengths
+        if (place := bisect.bisect_left(lengths, length)) == len(lengths):
             return inputs
         filled = {}
         for spec, fill in zip(self.signature.inputs, self.signature.padding, strict=True):
-            filled[spec.name] = np.full((1, self._lengths[place]), fill, spec.dtype)
+            filled[spec.name] = np.full((rows, lengths[place]), fill, spec.dtype)
             filled[spec.name][:, :length] = inputs[spec.name]
         return filled
 
     def _engine_for(self, inputs: Any) -> ModelEngine:
-        return self._fixed.get(self._length_of(inputs), self.engine) if self._fixed else self.engine
+        rows, length = self._shape_of(inputs) if self._fixed else (0, 0)
+        return self._fixed.get(length, self.engine) if rows == 1 else self.engine
 
     def _cut(self, outputs: Tensors, inputs: Tensors, filled: Tensors) -> Tensors:
         """Return the outputs for `inputs`, given those for its padded form."""
-        # It is the first row of a batch whose longest text has the padded length.
-        return outputs if filled is inputs else unpadded(outputs, [inputs, filled], self.signature)[0]
+        if filled is inputs:
+            return outputs
+        name = self.signature.inputs[0].name
+        length, width = inputs[name].shape[1], filled[name].shape[1]
+        by_token = [spec.name for spec in self.signature.outputs if is_by_token(spec, outputs[spec.name], width)]
+        return outputs | {own: outputs[own][:, :length] for own in by_token}
+
+    @functools.cached_property
+    def _has_many_shapes(self) -> bool:
+        on_cpu = self.engine.device == "CPU"
+        return on_cpu and sum(map(_weight_shapes, engines_in(self.engine).values())) >= _MANY_SHAPES
+
+    @functools.cached_property
+    def _batch_lengths(self) -> list[int]:
+        """The lengths to pad batches to, in rising order."""
+        steps = _BATCH_STEPS if self._manifest.is_cascade and self._has_many_shapes else ()
+        return [step for step in steps if takes_length(self._manifest, step)]
 
     @functools.cached_property
     def _lengths(self) -> list[int]:
-        """The lengths to pad to, in rising order."""
-        on_cpu = self.engine.device == "CPU"
-        steps = _STEPS if on_cpu and sum(map(_weight_shapes, engines_in(self.engine).values())) >= _MANY_SHAPES else ()
+        """The lengths to pad single texts to, in rising order."""
+        steps = _STEPS if self._has_many_shapes else ()
         longest_fixed = max(self._fixed, default=0)
         return sorted(
             [*self._fixed, *(step for step in steps if step > longest_fixed and takes_length(self._manifest, step))]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.modalities.base import pad_and_stack
-from ovdeploy.signature import Signature, Tensors
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 
 # A window of items is sorted as a whole. It ends at so many calls...
 _WINDOW_CALLS = 2048
@@ -120,11 +120,16 @@ def unpadded(outputs: Tensors, calls: Sequence[Tensors], signature: Signature) -
     for spec in signature.outputs:
         array = outputs[spec.name]
         before = (slice(None),) * (spec.batch_axis or 0)
-        by_token = not before and spec.shape[1:2] == (None,) and array.shape[1] == max(lengths)
+        by_token = is_by_token(spec, array, max(lengths))
         for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
             own = array[(*before, slice(number, number + 1))]
             row[spec.name] = own[:, :length] if by_token else own
     return rows
+
+
+def is_by_token(spec: TensorSpec, array: Array, length: int) -> bool:
+    """Return whether an output has a value for each token of a batch of this length, along its second axis."""
+    return not spec.batch_axis and spec.shape[1:2] == (None,) and array.shape[1] == length
 
 
 def _calls(item: Item) -> tuple[Tensors, ...]:

@@ -1,4 +1,4 @@
-"""Single texts are padded up to a few lengths, and keep their answers."""
+"""Texts are padded up to a few lengths, and keep their answers."""
 
 import dataclasses
 import pickle
@@ -11,6 +11,7 @@ from openvino import opset13
 
 import ovdeploy
 from ovdeploy import InputError
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.compression.lengths import cheapest_lengths
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
@@ -73,6 +74,17 @@ def test_only_a_model_of_many_widths_is_padded_and_never_past_its_limit(text_bun
     answers = [few(feed) for feed in feeds] + list(few.map(feeds))
     assert [shape for shape, _ in calls] == [*((1, length) for length in expected), (2, 5)] * 2
     for feed, outputs in zip(feeds * 2, answers, strict=True):
+        np.testing.assert_allclose(*outputs.values(), *engine(feed).values(), atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize(("layers", "expected"), [(12, [8, 16, 16, 58]), (3, [3, 9, 16, 58])])
+def test_a_pruned_cascade_pads_its_batches_too(text_bundle, calls, monkeypatch, layers, expected):
+    engine, few = tagger(text_bundle, layers, max_length=60)
+    monkeypatch.setattr(Manifest, "is_cascade", True)
+    feeds = [{"input_ids": np.arange(3 * length).reshape(3, -1) % 9} for length in (3, 9, 16, 58)]
+    answers = list(few.map(feeds))
+    assert [shape for shape, _ in calls] == [(3, length) for length in expected]
+    for feed, outputs in zip(feeds, answers, strict=True):
         np.testing.assert_allclose(*outputs.values(), *engine(feed).values(), atol=1e-6, strict=True)
 
 
