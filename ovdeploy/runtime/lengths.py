@@ -27,7 +27,7 @@ from ovdeploy.signature import Tensors
 # They add less than a tenth to a usual text, and are few enough that a stream keeps the kernels of them all.
 _STEPS = (*range(4, 32, 4), *range(32, 128, 8), *range(128, 513, 16))
 # A cascade's batches come in every size as their rows leave, so they need still fewer lengths.
-_BATCH_STEPS = (*range(8, 128, 8), *range(128, 513, 16))
+_CASCADE_STEPS = (*range(8, 128, 8), *range(128, 513, 16))
 # An ordinary transformer's layers have fewer shapes of weights than this. A pruned one's have dozens.
 _MANY_SHAPES = 10
 
@@ -36,8 +36,7 @@ class FewLengths:
     """Runs a model, and pads texts where that saves time. Outputs have no padding.
 
     The CPU builds a kernel for each pair of a length and a shape of weights, which takes a pruned model longer than a
-    short text's call. So such a model meets only a few lengths: in single texts, and in batches too if it is a cascade.
-    Any other input runs as it is.
+    short text's call. So such a model meets only a few lengths, in batches too. Any other input runs as it is.
 
     Args:
         engine: The engine that takes any length.
@@ -121,8 +120,8 @@ class FewLengths:
     @functools.cached_property
     def _batch_lengths(self) -> list[int]:
         """The lengths to pad batches to, in rising order."""
-        steps = _BATCH_STEPS if self._manifest.is_cascade and self._has_many_shapes else ()
-        return [step for step in steps if takes_length(self._manifest, step)]
+        steps = _CASCADE_STEPS if self._manifest.is_cascade else _STEPS
+        return [step for step in steps if self._has_many_shapes and takes_length(self._manifest, step)]
 
     @functools.cached_property
     def _lengths(self) -> list[int]:

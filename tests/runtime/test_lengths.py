@@ -72,7 +72,7 @@ def test_only_a_model_of_many_widths_is_padded_and_never_past_its_limit(text_bun
     feeds = [{"input_ids": np.arange(length)[None] % 9} for length in (3, 8, 33, 58)]
     feeds.append({"input_ids": np.ones((2, 5), np.int64)})
     answers = [few(feed) for feed in feeds] + list(few.map(feeds))
-    assert [shape for shape, _ in calls] == [*((1, length) for length in expected), (2, 5)] * 2
+    assert [shape for shape, _ in calls] == [*((1, length) for length in expected), (2, 8 if layers == 12 else 5)] * 2
     for feed, outputs in zip(feeds * 2, answers, strict=True):
         np.testing.assert_allclose(*outputs.values(), *engine(feed).values(), atol=1e-6, strict=True)
 
