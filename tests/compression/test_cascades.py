@@ -109,7 +109,7 @@ def test_each_rejected_cascade_is_followed_by_a_more_cautious_one(deep, store, m
         if "cascade" in one.title:
             assert not one.accepted and "held-out" in one.error
     page = ovdeploy.report(result.bundle, output="page.html").read_text()
-    assert re.findall(r'cascade at [^<]*</td>\s*<td class="word">([^<]*)', page) == ["over budget"] * 3
+    assert re.findall(r'cascade at [^<]*</td>\s*<td class="word">([^<]*)', page) == ["ruled out"] * 3
 
 
 def test_unfamiliar_inputs_go_through_the_whole_model(optimized):

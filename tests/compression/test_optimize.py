@@ -65,7 +65,8 @@ def test_without_training_data_it_repairs_int8_and_judges_on_unused_samples(cli,
         "out.ov",
     )
     assert outcome.status == 0, outcome.err
-    assert "over budget" in outcome.out and "winner" in outcome.out and "the best so far" in outcome.err
+    assert "ruled out" in outcome.out and "winner" in outcome.out and "the best so far" in outcome.err
+    assert "Resuming" not in outcome.err
     step = ovdeploy.Bundle("out.ov").manifest.steps[-1]
     by_title = {candidate["title"]: candidate for candidate in step["candidates"]}
     assert not by_title["plain INT8"]["accepted"] and by_title["INT8, 2 layers in float"]["accepted"]
@@ -110,6 +111,8 @@ def test_a_killed_search_repeats_no_finished_trial_and_a_crash_is_recorded(cli, 
     done = trials(outcome.json)
     assert [trial["state"] for trial in done] == ["complete", "failed", "interrupted", "complete", "complete"]
     assert "ZeroDivisionError: planted" in done[1]["error"] and done[2]["parameters"] == done[3]["parameters"]
+    finished = ", ".join(str(number) for number in range(done[2]["number"]))
+    assert f"Resuming the search, with these candidates finished: {finished}" in " ".join(outcome.err.split())
     assert len(Path("diary").read_text().split()) == 5
     assert [c["title"] for c in outcome.json["candidates"]].count("plain INT8") == 1
 

@@ -99,4 +99,5 @@ def _outcome(candidate: StudyTrial, result: OptimizeResult) -> str:
         return "winner"
     if candidate.accepted:
         return "in budget"
-    return "borderline" if candidate.borderline else "over budget"
+    # Its drops may lie under the budget: by too little, or with a fault, or on the search samples alone.
+    return "borderline" if candidate.borderline else "ruled out"

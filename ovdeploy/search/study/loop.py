@@ -87,6 +87,8 @@ class SearchLoop:
         """Record what an earlier run left unfinished, and then the float model."""
         scoring = self._session.evaluator.baseline_seconds
         self._reserve = min(scoring + _CLOSING_SECONDS, (self._limits.timeout or 0) / 2)
+        if finished := [str(one.number) for one in self.study.candidates if one.state != "interrupted"]:
+            journal.note(f"Resuming the search, with these candidates finished: {', '.join(finished)}")
         for candidate in self.study.unfinished():
             self.record(candidate)
         self._try_fixed([FLOAT])
