@@ -46,4 +46,4 @@ def _unprotected(model: ov.Model) -> list[tuple[ov.Output, list[ov.Input]]]:
 
 def _is_protected(reader: ov.Input) -> bool:
     node = reader.get_node()
-    return node.get_type_name() == "Broadcast" and node.input_value(1).get_node().get_type_name() == "ShapeOf"
+    return bool(node.get_type_name() == "Broadcast" and node.input_value(1).get_node().get_type_name() == "ShapeOf")

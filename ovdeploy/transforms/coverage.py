@@ -41,8 +41,9 @@ def may_try(reductions: str, context: Context) -> bool:
 def warn_of_gap(recipe: Recipe, context: Context) -> None:
     """Warn of each reduction in the recipe that `may_try` would refuse. The user's own --search asked for it."""
     for step in recipe:
-        is_at_risk = isinstance(step, Rewrite) and step.specializes and not context.may_specialize
-        if is_at_risk and (gap := context.once(gap_in_the_data)):
+        if not isinstance(step, Rewrite) or not step.specializes or context.may_specialize:
+            continue
+        if gap := context.once(gap_in_the_data):
             journal.warn(f"The verdict cannot show all that {step.plural} cost: {gap}.")
 
 
