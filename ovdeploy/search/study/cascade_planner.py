@@ -212,7 +212,10 @@ class CascadePlanner:
             scores = shortcuts.scores(route)
             expected = expected_drop(route, scores)
             journal.log.info("Risk %g, by %s: cost %.3f, drop %.4f", route.risk, route.taken, route.cost, expected)
-            is_safe = expected <= min(steering.aim(self._evaluator.margin(scores)), most)
+            aim = steering.aim(self._evaluator.margin(scores))
+            # The forecast gives drafts credit for mending answers, which a loss beyond the samples' noise refutes.
+            is_refuted = shortcuts.has_second_opinion(route) and scores.drop - scores.standard_error > aim
+            is_safe = expected <= min(aim, most) and not is_refuted
             if not is_safe or self._evaluator.budget.harm_to_avoid(scores):
                 break
             best = CascadePlan(base, shortcuts, route, expected)

@@ -19,6 +19,7 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import Settings
+from ovdeploy.search.study.cascade_planner import is_cascade
 from ovdeploy.search.study.fixed import FLOAT, INT8_WEIGHTS, PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.loop import SearchLoop
 from ovdeploy.search.study.records import OptimizeResult, StudyTrial
@@ -162,6 +163,9 @@ def _has_a_chance(trial: StudyTrial, rejected: StudyTrial | None) -> bool:
     """
     if trial.kind == "fixed" or rejected is None:
         return True
+    if is_cascade(trial) and is_cascade(rejected):
+        # Their mistakes are on whole inputs, which the output error and the base's work do not tell.
+        return trial.likely_drop < _LESS_ERROR * rejected.likely_drop
     # The forecast moves with each trial, so two expected drops may hide that one model has less error.
     errs_less = trial.distance < _LESS_ERROR * rejected.distance
     return errs_less or trial.likely_drop < rejected.likely_drop or trial.work > rejected.work
