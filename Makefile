@@ -61,9 +61,9 @@ format: .venv/all-installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-# The manual as a site, in site/. A broken link fails the build.
+# The manual as a site, in site/. A broken link fails the build. With --clean it would empty all of .cache.
 docs: .venv/all-installed
-	$(BIN)/zensical build --clean --strict
+	$(BIN)/zensical build --strict
 
 reference: .venv/all-installed
 	$(BIN)/python tools/reference.py
