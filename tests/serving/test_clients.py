@@ -5,6 +5,7 @@ import base64
 import cohere
 import httpx
 import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import openai
 import pytest
