@@ -74,8 +74,21 @@ def _legacy(flat: FlatModule, signature: Signature, example: Tensors, path: Path
     with torch.no_grad():
         # The exporter's own tracer cannot call into TorchScript.
         has_script = any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules())
-        module = torch.jit.trace(flat, as_torch(example), check_trace=False) if has_script else flat
+        module = _with_rounding(torch.jit.trace(flat, as_torch(example), check_trace=False)) if has_script else flat
         torch.onnx.export(module, as_torch(example), str(path), dynamo=False, dynamic_axes=axes, **_names(signature))
+
+
+def _with_rounding(traced: Any) -> Any:
+    """Cast the tensor of each `int(tensor)` in a traced module's own graph, since the exporter just drops the call."""
+    graph = traced.graph
+    torch._C._jit_pass_inline(graph)
+    for node in graph.findAllNodes("aten::Int"):
+        given = node.inputsAt(0)
+        if given.type().kind() == "TensorType" and given.node().kind() != "prim::NumToTensor":
+            with graph.insert_point_guard(node):
+                options = [graph.insertConstant(value) for value in (torch.int64, False, False, None)]
+                node.replaceInput(0, graph.insert("aten::to", [given, *options]))
+    return traced
 
 
 def _script(flat: FlatModule, signature: Signature, example: Tensors, path: Path) -> None:

@@ -77,6 +77,11 @@ def test_a_value_that_no_check_input_has_gets_the_models_own_answer(kind):
         np.testing.assert_allclose(ovdeploy.Predictor(bundle)(x), tiny.run_torch(kind(), x), rtol=1e-5)
 
 
+def test_a_whole_number_is_rounded_in_a_script_too():
+    bundle = ovdeploy.export(torch.jit.script(WholeNumber()), USUAL, task="regression")
+    np.testing.assert_allclose(ovdeploy.Predictor(bundle)(RARE), RARE + 7)
+
+
 class ThroughNumpy(nn.Module):
     def forward(self, x):
         return x / 1000 if np.asarray(x).max() > 1000 else x * 2
