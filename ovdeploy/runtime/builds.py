@@ -13,11 +13,15 @@ from ovdeploy import journal
 from ovdeploy.bundle.branch_safety import with_safe_branches
 from ovdeploy.bundle.stream_safety import safe_for_streams
 from ovdeploy.errors import InputError, gist
+from ovdeploy.graph.nodes import producers
 from ovdeploy.graph.shapes import with_sample_shape
 from ovdeploy.graph.tables import with_rows_scaled_after_lookup
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.signature import format_shape
+
+# The CPU fuses linear layers into one kernel up to this width.
+_WIDEST_FUSED_MLP = 256
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,9 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
         )
     if device == "CPU":
         model = with_safe_branches(with_rows_scaled_after_lookup(model))
+    if device == "CPU" and _has_deep_narrow_mlp(model):
+        # With a row for each thread, OpenVINO 2026.5 fuses its layers. That can fail, or end the process.
+        properties = {"SNIPPETS_MODE": "DISABLE"} | properties
     if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
         # Saved files are safe already, but earlier bundles, others' files and graphs in memory are not.
         model = safe_for_streams(model)
@@ -119,6 +126,17 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
         return devices.core().import_model(compiled.export_model(), device, properties)
 
     return Build(lifecycle.kept_after_fork(compiled), device, fresh_copy)
+
+
+def _has_deep_narrow_mlp(model: ov.Model) -> bool:
+    """Return whether three linear layers in a row work on a fixed number of narrow rows, as in a table's model."""
+    layers_up_to: dict[str, int] = {}
+    for node in model.get_ordered_ops():
+        shapes = [port.partial_shape for port in node.outputs()]
+        if all(shape.is_static and len(shape) == 2 and shape.to_shape()[1] <= _WIDEST_FUSED_MLP for shape in shapes):
+            before = max((layers_up_to.get(source.get_name(), 0) for source in producers(node)), default=0)
+            layers_up_to[node.get_name()] = before + (node.get_type_name() == "MatMul")
+    return max(layers_up_to.values(), default=0) >= 3
 
 
 def default_precision(device: str) -> str:

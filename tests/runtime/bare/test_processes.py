@@ -113,3 +113,25 @@ def test_without_torch_as_module_says_what_it_needs(script):
             print(error)
     """
     assert script(program, graphs.COLOURS)[0].startswith("as_module() needs torch")
+
+
+def test_a_residual_mlp_does_not_end_the_process_that_compiles_it(script):
+    done = script("""
+        import numpy as np
+        import openvino as ov
+        from openvino import opset13 as ops
+        from ovdeploy import Predictor
+
+        weights = np.random.default_rng(0).normal(0, 0.2, (5, 16, 16)).astype("f")
+        wanted = row = np.ones((1, 16), "f")
+        x = given = ops.parameter([1, 16], np.float32)
+        for first, second in (weights[:2], weights[2:4]):
+            hidden = ops.relu(ops.add(ops.matmul(x, first, False, True), first[:1]))
+            x = ops.add(x, ops.add(ops.matmul(hidden, second, False, True), second[:1]))
+            wanted = wanted + (wanted @ first.T + first[:1]).clip(0) @ second.T + second[:1]
+        ov.save_model(ov.Model([ops.matmul(x, weights[4], False, True)], [given]), "mlp.xml", compress_to_fp16=False)
+        for options in ({"threads": 1}, {"threads": 1}, {"mode": "throughput"}):
+            got = Predictor("mlp.xml", inference_precision="f32", **options)(row)
+            print(np.allclose(got, wanted @ weights[4].T, atol=1e-4))
+    """)
+    assert done == ["True"] * 3
