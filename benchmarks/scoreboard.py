@@ -8,7 +8,7 @@ The phases can be run apart. Each builds what it lacks of the peers, and the fol
   run          runs the command with an empty cache, unless this source of ovdeploy has done so already
   score        takes our drop on the third set, which no search saw
   score-intel  takes the drop of Intel's INT8 there
-  time         times all three on the first fold's third set; this needs an idle machine, as the seconds of `run` do
+  time         times all three on each fold's third set; this needs an idle machine, as the seconds of `run` do
 With no phase after --phases, it only prints what the folder holds. board/targets.py has each command's targets.
 """
 
@@ -40,7 +40,7 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--first-fold", action="store_true", help="half the work, and half the third set")
     parser.add_argument("--again", action="store_true", help="run the command even if nothing has changed")
     parser.add_argument("--warm", action="store_true", help="leave the command the cache of the row's last command")
-    parser.add_argument("--seconds", type=float, default=40, help="of timing for a row; less leaves text models cold")
+    parser.add_argument("--seconds", type=float, default=40, help="of timing for a fold; less leaves text models cold")
     parser.add_argument("--folder", type=Path, default=ROOT / ".cache" / "scoreboard", help="for all that is built")
     parser.add_argument("--json", type=Path, help="the file for the figures; by default it is in the folder")
     parser.add_argument("--chart", type=Path, help="a PNG file for the chart of the timed rows")
@@ -63,7 +63,8 @@ def run_phases(attempts: list[Attempt], arguments: argparse.Namespace) -> None:
             attempt.workspace.float_records()
             attempt.workspace.intel_records(may_build=True)
     if "time" in arguments.phases:
-        attempts[0].time(arguments.seconds)
+        for attempt in attempts:
+            attempt.time(arguments.seconds)
 
 
 def main() -> None:

@@ -81,7 +81,7 @@ def figures(against_intel, against_float=3.0, not_faster=None):
     speedups = dict.fromkeys(("single", "batches", "worst"), against_intel)
     speedups |= dict.fromkeys(("single_against_float", "bare_against_float"), against_float)
     outcome = {"peak_gb": 1.0, "printed": {"speedup": against_float, "not_faster": not_faster}}
-    return {"speedups": speedups, "outcome": outcome, "third_set": {"drop": 0.5}}
+    return {"speedups": speedups, "speedups_by_fold": [speedups], "outcome": outcome, "third_set": {"drop": 0.5}}
 
 
 def outcomes(command, rows, is_met):

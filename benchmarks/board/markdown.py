@@ -25,9 +25,11 @@ _SPEED_COLUMNS = (
     "Model",
     "ms: ours / Intel's INT8 / float",
     "Against Intel's INT8",
+    "By fold",
+    "Bare model",
     "In batches",
     "Against float: single / batches",
-    "Worst ms: ours / Intel's",
+    "Slowest item against Intel's",
     "Bare model against float: measured / printed",
     "Items",
 )
@@ -67,15 +69,17 @@ def _result_cells(figures: Figures) -> list[str]:
 
 
 def _speed_cells(figures: Figures) -> list[str]:
-    timing, speedups = figures["timing"], figures["speedups"]
+    timing, speedups, first = figures["timing"], figures["speedups"], figures["speedups_by_fold"][0]
     return [
         _title(figures),
         " / ".join(map(_milliseconds, timing["single_ms"].values())),
         f"{_times(speedups['single'])} ± {timing['ratio_error']:.2f}",
+        " / ".join(_times(fold["single"]) for fold in figures["speedups_by_fold"]),
+        _times(speedups["bare"]),
         _times(speedups["batches"]),
         f"{_times(speedups['single_against_float'])} / {_times(speedups['batches_against_float'])}",
-        " / ".join(map(_milliseconds, timing["worst_ms"].values())),
-        f"{_times(speedups['bare_against_float'])} / {_times(figures['outcome']['printed']['speedup'])}",
+        f"{1 / speedups['worst']:.2f}",
+        f"{_times(first['bare_against_float'])} / {_times(figures['outcome']['printed']['speedup'])}",
         str(timing["items"]),
     ]
 

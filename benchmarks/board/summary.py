@@ -16,7 +16,8 @@ Figures = dict[str, Any]
 def figures_of(attempts: Sequence[Attempt]) -> Figures:
     """Return a row's figures, as JSON data, from its attempt on each fold. What was not measured is None.
 
-    The command's own figures and the timing are those of the first fold. The drops are pooled over the folds.
+    The command's own figures and the milliseconds are those of the first fold. The drops are pooled over the folds,
+    and so are the speed-ups, since each fold's search may end with another model.
     """
     first = attempts[0]
     row = first.workspace.row
@@ -24,6 +25,7 @@ def figures_of(attempts: Sequence[Attempt]) -> Figures:
     records = [record for attempt in attempts for record in (attempt.outcome, attempt.scores, attempt.timing) if record]
     ours = [attempt.scores and attempt.scores["records"] for attempt in attempts]
     intel = [attempt.workspace.intel_records(may_build=False) for attempt in attempts]
+    by_fold = [speedups_of(attempt.timing) for attempt in attempts if attempt.timing]
     return {
         "title": row.title,
         "metric": row.job.metric,
@@ -33,7 +35,8 @@ def figures_of(attempts: Sequence[Attempt]) -> Figures:
         "third_set": _pooled_drop(attempts, ours),
         "intel_third_set": _pooled_drop(attempts, intel),
         "timing": first.timing,
-        "speedups": first.timing and speedups_of(first.timing),
+        "speedups": first.timing and _pooled_speedups(by_fold),
+        "speedups_by_fold": by_fold,
     }
 
 
@@ -49,6 +52,7 @@ def speedups_of(timing: Mapping[str, Any]) -> dict[str, float | None]:
         "worst": against("intel", "worst_ms"),
         "single_against_float": against("float", "single_ms"),
         "batches_against_float": against("float", "batch_ms"),
+        "bare": against("intel", "bare_ms"),
         "bare_against_float": against("float", "bare_ms"),
     }
 
@@ -57,6 +61,13 @@ def geometric_mean(rows: Mapping[str, Figures]) -> tuple[float | None, int]:
     """Return the geometric mean of the timed rows' speed-ups against Intel's INT8, and how many they are."""
     speedups = [figures["speedups"]["single"] for figures in rows.values() if figures["speedups"]]
     return statistics.geometric_mean(speedups) if speedups else None, len(speedups)
+
+
+def _pooled_speedups(by_fold: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+    """Return the geometric mean of each speed-up over the folds; but of the worst cases, the worst."""
+    ways = {way: [fold[way] for fold in by_fold] for way in by_fold[0]}
+    means = {way: statistics.geometric_mean(own) if all(own) else None for way, own in ways.items()}
+    return means | {"worst": min(ways["worst"])}
 
 
 def _pooled_drop(attempts: Sequence[Attempt], records_by_fold: Sequence[list[Any] | None]) -> Figures | None:

@@ -70,7 +70,7 @@ def checks_for(command: Sequence[str], rows: Mapping[str, Figures]) -> list[Chec
 
 
 def _printed_speedup(name: str, figures: Figures) -> Iterator[Check]:
-    measured = _speedup(figures, "bare_against_float")
+    measured = figures["speedups"] and figures["speedups_by_fold"][0]["bare_against_float"]
     error = measured and abs(figures["outcome"]["printed"]["speedup"] / measured - 1)
     yield _at_most(name, "relative error of the printed speed-up", error, PRINTED_SPEEDUP_TOLERANCE)
 

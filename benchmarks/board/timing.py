@@ -8,6 +8,7 @@ to all of them.
 from __future__ import annotations
 
 import math
+import random
 import statistics
 import time
 from collections import Counter
@@ -122,7 +123,7 @@ def _time_singly(
 ) -> tuple[dict[str, Times], dict[str, Times]]:
     """Return each side's times from item to answer, and then from tensors to tensors."""
     single: dict[str, Times] = {side: {} for side in SIDES}
-    bare: dict[str, Times] = {side: {} for side in ("ours", "float")}
+    bare: dict[str, Times] = {side: {} for side in SIDES}
     end = time.perf_counter() + seconds
     for number, start in enumerate(range(0, len(items), per_turn)):
         if start >= least and time.perf_counter() > end:
@@ -141,8 +142,7 @@ def _time_batches(
     job: Job, predictors: Mapping[str, Predictor], items: list[Any], size: int, seconds: float
 ) -> dict[str, Times]:
     """Return each side's times in batches, with each batch's time shared out among its items."""
-    for predictor in predictors.values():
-        job.many(predictor, items[-size // 2 :])
+    _warm_up_batches(job, predictors, items, size, seconds)
     times: dict[str, Times] = {side: {} for side in SIDES}
     end = time.perf_counter() + seconds
     for number, start in enumerate(range(0, len(items) - size + 1, size)):
@@ -152,6 +152,19 @@ def _time_batches(
             taken = _seconds_of(job.many, predictors[side], items[start : start + size])
             times[side] |= dict.fromkeys(range(start, start + size), taken / size)
     return times
+
+
+def _warm_up_batches(
+    job: Job, predictors: Mapping[str, Predictor], items: list[Any], size: int, seconds: float
+) -> None:
+    """Let all sides prepare their kernels, as a long job would have, on batches that differ from the timed ones."""
+    mixed = random.Random(0).sample(items, len(items))
+    end = time.perf_counter() + seconds
+    for start in range(0, len(mixed), size):
+        for predictor in predictors.values():
+            job.many(predictor, mixed[start : start + size])
+        if time.perf_counter() > end:
+            break
 
 
 def _worst(job: Job, predictor: Predictor, items: list[Any], times: Times) -> float:
