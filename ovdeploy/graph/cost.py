@@ -65,6 +65,8 @@ _UNPACKING_BYTES = 2
 _UNPREPARED = 1.5
 # A device with a smaller gain has no INT8 dot product. Only its layers with weights gain from INT8.
 DOT_PRODUCT_GAIN = 3.0
+# A device that has one is quicker at all arithmetic, but its memory is not. So weights count so many times as much.
+_MEMORY_LAG = 3.0
 # A layer counts as slower in INT8 only by this factor, and by this share of the whole call, since estimates are rough.
 _SLOWER_FACTOR = 1.5
 _SLOWER_SHARE = 0.01
@@ -148,6 +150,7 @@ class _Estimator:
     def __init__(self, model: ov.Model, int8_gain: float, *, is_16_bit: bool, as_if_quantized: bool) -> None:
         self._as_if_quantized = as_if_quantized
         self._int8_gain = int8_gain
+        self._weight_bytes = _WEIGHT_BYTES / (_MEMORY_LAG if int8_gain >= DOT_PRODUCT_GAIN else 1)
         self._float_gain = _16_BIT_GAIN if is_16_bit else 1.0
         self._float_bytes = 2 if is_16_bit else 4
         # The nodes that depend on the inputs' values. The others are weights, or work out shapes.
@@ -275,7 +278,8 @@ class _Estimator:
         operands = [node.input_value(index) for index in (0, *other_operand_ports(node))]
         weights = [operand for operand in operands if operand.get_node().get_name() not in self._running]
         widths = [self._weight_width(node, weight, is_int8=is_int8) for weight in weights]
-        reading = sum(least_size(weight) * width for weight, width in zip(weights, widths, strict=True)) / _WEIGHT_BYTES
+        stored = sum(least_size(weight) * width for weight, width in zip(weights, widths, strict=True))
+        reading = stored / self._weight_bytes
         arithmetic = self._arithmetic_cost(node, is_int8=is_int8)
         if not weights:
             gains_nothing = is_int8 and self._int8_gain < DOT_PRODUCT_GAIN

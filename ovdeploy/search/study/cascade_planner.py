@@ -147,7 +147,9 @@ class CascadePlanner:
         self._rejections += 1
         most = max(rejected.likely_drop * _DROP_AFTER_A_REJECTION**self._rejections, self._drop_of(base) + added / 3)
         plan = self._plan(base, seconds, most)
-        return plan if plan and plan.route.taken and plan.route.risk < rejected.parameters["exit_risk"] else None
+        if plan is None or plan.route.risk >= rejected.parameters["exit_risk"]:
+            return None
+        return plan if plan.route.cost * _WORTHWHILE <= 1 else None
 
     def _if_worthwhile(self, plan: CascadePlan) -> Iterator[CascadePlan]:
         if plan.route.taken and self._beats_all(plan.base, plan.route.cost):

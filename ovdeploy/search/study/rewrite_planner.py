@@ -62,8 +62,8 @@ class RewritePlanner:
         if objective != "speed" or not is_free:
             return None
         if not any(one.accepted and one.fixed_name in (PLAIN_INT8, REPAIRED_INT8) for one in study.candidates):
-            *others, last = (kind.plural or kind.name for kind in registered_rewrites())
-            journal.note(f"Skipping {', '.join(others)} and {last}, as INT8 alone is over the budget")
+            reductions = ", ".join(kind.plural or kind.name for kind in registered_rewrites())
+            journal.note(f"Skipping {reductions} and cascades, as INT8 alone is over the budget")
             return None
         return cls(runner, study, has_time)
 
