@@ -103,4 +103,9 @@ def _missing_languages(context: Context) -> str | None:
 def _scripts_of(pieces: Iterable[str]) -> Counter[str]:
     """Count the pieces of text by the script of their first letter, such as "Cyrillic"."""
     letters = (next(filter(str.isalpha, piece), None) for piece in pieces)
-    return Counter(unicodedata.name(letter, "other").split()[0].title() for letter in letters if letter)
+    return Counter(script_of(letter) for letter in letters if letter)
+
+
+def script_of(letter: str) -> str:
+    """Return the name of a letter's script, such as "Latin"."""
+    return unicodedata.name(letter, "other").split()[0].title()

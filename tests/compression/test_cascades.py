@@ -151,27 +151,51 @@ def test_data_that_lacks_a_class_gets_no_exits(deep):
     assert not result.bundle.manifest.graphs and "examples of class 3" in result.candidates[-1].error
 
 
-def test_a_taggers_answer_does_not_depend_on_its_batch_or_its_padding():
+@pytest.fixture(scope="module")
+def tagger(store):
+    """A tagger's cascade, which was fitted to texts of small letters and capitals, and a few more such texts."""
     import transformers
 
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
-    transformers.BertTokenizer(vocab={token: n for n, token in enumerate(tokens)}).save_pretrained("text")
+    folder = store / "tagger"
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"жabcdEFGH"]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
     sizes = {"dim": 32, "n_layers": 4, "n_heads": 2, "hidden_dim": 256, "max_position_embeddings": 48}
     config = transformers.DistilBertConfig(vocab_size=len(tokens), id2label={0: "O", 1: "B-X"}, **sizes)
     torch.manual_seed(0)
     model = transformers.DistilBertForTokenClassification(config).eval()
     rng = np.random.default_rng(0)
-    texts = [" ".join(rng.choice(tokens[5:], rng.integers(20, 30))) for _ in range(132)]
+    texts = [" ".join(rng.choice(tokens[6:], rng.integers(20, 30))) for _ in range(132)]
     with torch.no_grad():
         model.classifier.weight *= 200
-        encoded = transformers.AutoTokenizer.from_pretrained("text")(texts, padding=True, return_tensors="pt")
+        encoded = transformers.AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
         logits = model(encoded["input_ids"], encoded["attention_mask"]).logits
         model.classifier.bias -= logits.flatten(0, -2).median(0).values
-    model.save_pretrained("text")
-    cascade = stored_cascade(pinned("text", texts[:120], 0.5))
+        # Nothing in the model's features shows that a text has the foreign letter.
+        embeddings = model.distilbert.embeddings.word_embeddings.weight
+        embeddings[vocabulary["ж"]] = embeddings[vocabulary["a"]]
+    model.save_pretrained(folder)
+    return stored_cascade(pinned(folder, texts[:120], 0.9, output=store / "tagger.ov")), texts[120:]
 
+
+def test_a_text_in_another_case_or_script_goes_through_the_whole_model(tagger):
+    cascade, texts = tagger
+
+    def count_leaving(texts):
+        predictor = Predictor(cascade)
+        list(predictor.predict_many(texts))
+        return len(texts) - predictor.stage_counts["full"]
+
+    assert count_leaving(texts) >= 6
+    for old, new in (("EFGH", "abcd"), ("abcd", "EFGH"), ("a", "ж")):
+        changed = [text.translate(str.maketrans(old, new)) for text in texts if set(old) & set(text)]
+        assert count_leaving(changed) == 0
+
+
+def test_a_taggers_answer_does_not_depend_on_its_batch_or_its_padding(tagger):
+    cascade, texts = tagger
     alone, together = Predictor(cascade), Predictor(cascade)
-    calls = [alone.encode(text) for text in texts[120:]]
+    calls = [alone.encode(text) for text in texts]
     batch = {
         name: np.vstack([np.pad(one[name], ((0, 0), (0, 36 - one[name].size))) for one in calls]) for name in calls[0]
     }

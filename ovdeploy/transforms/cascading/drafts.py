@@ -27,11 +27,12 @@ from ovdeploy.transforms.cascading.exits import (
     decisions_of,
     fitting_rows,
     float_logits,
+    shares_of_work,
 )
 from ovdeploy.transforms.cascading.heads import Head, OwnHead
 from ovdeploy.transforms.cascading.pictures import VIEWS, Pictures
 from ovdeploy.transforms.cascading.places import Place, find_places
-from ovdeploy.transforms.cascading.shortcuts import Shortcut, Work
+from ovdeploy.transforms.cascading.shortcuts import Shortcut
 from ovdeploy.transforms.model import Model
 
 # So many samples choose how much of an image the drafts see.
@@ -128,9 +129,7 @@ def _places_for_heads(hung: ov.Model, model: Model, context: Context) -> list[Pl
     places = find_places(hung, has_positions_of_input=False)
     if not places:
         return []
-    work = Work(hung, [*([place.tensor] for place in places), [hung.get_results()[0].input_value(0)]], model, context)
-    *costs, whole = (work.so_far([number])[0] for number in range(len(places) + 1))
-    nearest = np.abs(np.subtract.outer(_HEAD_SHARES, np.divide(costs, whole))).argmin(1)
+    nearest = np.abs(np.subtract.outer(_HEAD_SHARES, shares_of_work(places, hung, model, context))).argmin(1)
     return [places[number] for number in np.unique(nearest)]
 
 

@@ -35,7 +35,7 @@ _FIRST_SHARE = 0.15
 _LAST_SHARE = 0.82
 _MOST_PLACES = 8
 # The most that the float model's answers to the fitting data may cost, in estimated microseconds.
-_FITTING_COST = 150e6
+_FITTING_COST = 200e6
 # The most memory that those answers may take, and the most that the heads' features may.
 _ANSWER_BYTES = 50e6
 _FEATURE_BYTES = 400e6
@@ -109,11 +109,17 @@ def decisions_of(context: Context) -> Decisions:
     return decisions
 
 
-def spread_over_work(places: Sequence[Place], graph: ov.Model, model: Model, context: Context) -> list[Place]:
-    """Return the few places that divide the middle of the model's work most evenly, or raise InputError."""
+def shares_of_work(places: Sequence[Place], graph: ov.Model, model: Model, context: Context) -> Array:
+    """Return the share of the graph's work that has been done at each place."""
     work = Work(graph, [*([place.tensor] for place in places), [graph.get_results()[0].input_value(0)]], model, context)
     *costs, whole = (work.so_far([number])[0] for number in range(len(places) + 1))
-    shares = {number: cost / whole for number, cost in enumerate(costs) if _FIRST_SHARE <= cost / whole <= _LAST_SHARE}
+    return np.asarray(np.divide(costs, whole))
+
+
+def spread_over_work(places: Sequence[Place], graph: ov.Model, model: Model, context: Context) -> list[Place]:
+    """Return the few places that divide the middle of the model's work most evenly, or raise InputError."""
+    done = enumerate(shares_of_work(places, graph, model, context))
+    shares = {number: share for number, share in done if _FIRST_SHARE <= share <= _LAST_SHARE}
     if not shares:
         raise InputError("it has no inner block that an exit could follow")
     if len(shares) <= _MOST_PLACES:

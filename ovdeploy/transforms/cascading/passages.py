@@ -29,11 +29,11 @@ from ovdeploy.tasks.answers import ranker_of
 from ovdeploy.tasks.ranking import as_logits
 from ovdeploy.transforms.base import Context
 from ovdeploy.transforms.cascading.exits import as_output, spread_over_work
-from ovdeploy.transforms.cascading.heads import Ridge
 from ovdeploy.transforms.cascading.places import Place, find_places, masked_mean, padding_mask
 from ovdeploy.transforms.cascading.shortcuts import Shortcut, engine_for
 from ovdeploy.transforms.fitting_data import FittingData
 from ovdeploy.transforms.model import Model
+from ovdeploy.transforms.ridge import Ridge
 
 _LEAST_PAIRS = 100
 _MOST_PAIRS = 4096

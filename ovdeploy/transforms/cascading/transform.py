@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,8 +17,11 @@ from ovdeploy.transforms.cascading.drafts import Drafts
 from ovdeploy.transforms.cascading.exits import Exits
 from ovdeploy.transforms.cascading.passages import PassageExits
 from ovdeploy.transforms.cascading.shortcuts import Shortcut, ShortcutMaker, Shortcuts, is_worth_stages
+from ovdeploy.transforms.cascading.writing import is_written_otherwise
 from ovdeploy.transforms.checks import share_below_one
+from ovdeploy.transforms.fitting_data import FittingData
 from ovdeploy.transforms.model import Model
+from ovdeploy.transforms.varied_texts import has_texts
 
 # A cascade chooses among the shortcuts of all of these.
 MAKERS: list[ShortcutMaker] = [Drafts(), Exits(), PassageExits()]
@@ -115,7 +119,11 @@ def _made_on(graph: ov.Model, model: Model, context: Context) -> list[Shortcut]:
             reasons.append(str(error))
     if not shortcuts:
         raise InputError("; ".join(reasons))
-    return shortcuts
+    if not has_texts(model.stored.bundle):
+        return shortcuts
+    # Nothing is known of a shortcut on such a text, so it is taken to be wrong there.
+    unknown = is_written_otherwise(graph, model.stored.bundle, context.once(FittingData).calls())
+    return [dataclasses.replace(one, risk=one.risk + unknown) for one in shortcuts]
 
 
 def _kept_shortcuts(_: Context) -> dict[str | None, Shortcuts]:
