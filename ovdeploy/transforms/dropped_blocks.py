@@ -1,9 +1,10 @@
-"""The transform that drops the residual blocks, x + f(x), that matter least."""
+"""The transform that drops the residual blocks, x + f(x), that matter least, and fits the last layer again."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,14 +19,16 @@ from ovdeploy.graph.nodes import reroute
 from ovdeploy.graph.residuals import find_residuals
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.settings.fields import setting
-from ovdeploy.signature import Signature
+from ovdeploy.signature import Array, Signature
 from ovdeploy.transforms.base import Context, Rewrite, Stage
 from ovdeploy.transforms.coverage import may_try
+from ovdeploy.transforms.last_layer import LastLayerFit
 from ovdeploy.transforms.measuring import Yardstick
-from ovdeploy.transforms.model import Model
+from ovdeploy.transforms.model import Model, Removal
 
 # Every block is tried, so each gets only a few samples.
 _SAMPLES = 6
+_GATES = "ovdeploy gates"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class DroppedBlocks(Rewrite):
     plural = "dropped blocks"
     specializes = True
     stage = Stage.LAYERS
+    is_fitted = True
     # It costs several times the accuracy of the other rewrites for the same work, and more than its distance shows.
     # Pruning does its job better too, as training follows.
     is_last_resort = True
@@ -61,6 +65,17 @@ class DroppedBlocks(Rewrite):
     def title(self) -> str:
         """The count in words, such as "2 blocks dropped"."""
         return "1 block dropped" if self.dropped_blocks == 1 else f"{self.dropped_blocks} blocks dropped"
+
+    def apply(self, model: Model, context: Context) -> Model:
+        """Return the model without the blocks, and with its last layer fitted again where that helps."""
+        shorter = super().apply(model, context)
+        fit = context.once(LastLayerFit.of)
+        if fit is None or not fit.apply(shorter.graph):
+            return shorter
+        blocks = len(find_residuals(model.graph))
+        branches = blocks - self.dropped_blocks, blocks
+        removed = Removal(heads=(0, 0), neurons=(0, 0), branches=branches, fitted_to=fit.fitted_to)
+        return dataclasses.replace(shorter, removed=removed)
 
     def rewrite(self, graph: ov.Model, model: Model, context: Context) -> ov.Model:
         """Return the graph without its `dropped_blocks` least important blocks. Raise InputError if it has too few."""
@@ -97,7 +112,8 @@ def _with_gates(model: ov.Model) -> ov.Model:
     """
     model = model.clone()
     blocks = find_residuals(model)
-    gates = opset13.parameter([len(blocks)], np.float32, name="ovdeploy gates")
+    gates = opset13.parameter([len(blocks)], np.float32, name=_GATES)
+    gates.output(0).set_names({_GATES})
     for number, block in enumerate(blocks):
         port = block.add.input(1 - block.skip_port)
         gate = opset13.convert(opset13.gather(gates, number, 0), port.get_element_type())
@@ -114,7 +130,6 @@ def _ranked_blocks(context: Context) -> list[int]:
     that the user ignores is left out.
     """
     source = context.source
-    signature = source.manifest.signature
     yardstick = context.once(Yardstick)
     ignored = context.scope.float_nodes(source.graph, source.manifest, calibrates=False)
     blocks = find_residuals(source.graph)
@@ -127,14 +142,27 @@ def _ranked_blocks(context: Context) -> list[int]:
     if not saved_work:
         return []
 
-    gated = _with_gates(source.graph)
+    error_under = _error_meter(_with_gates(source.graph), context)
+    costs = {}
+    for number in journal.track(saved_work, "Ranking the blocks"):
+        costs[number] = error_under((np.arange(len(blocks)) != number).astype(np.float32)) / saved_work[number]
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _error_meter(gated: ov.Model, context: Context) -> Callable[[Array], float]:
+    """Return a function that gives the output error under some gates, less what a new last layer could make up for."""
+    if fit := context.once(LastLayerFit.of):
+        tapped = fit.engine_for(gated)
+        return lambda factors: fit.error_left(tapped, {_GATES: factors})
+
+    signature = context.source.manifest.signature
+    yardstick = context.once(Yardstick)
     gates = Signature.of(gated).inputs[-1]
     engine = Engine(gated, Signature((*signature.inputs, gates), signature.outputs), context.session.settings)
     feeds = [stack([sample], signature.fixed_batch) for sample in itertools.islice(yardstick.samples, _SAMPLES)]
-    costs = {}
-    for number in journal.track(saved_work, "Ranking the blocks"):
-        factors = (np.arange(len(blocks)) != number).astype(np.float32)
-        batches = engine.map(feed | {gates.name: factors} for feed in feeds)
-        outputs = [unstack(batch, signature, signature.fixed_batch or 1)[0] for batch in batches]
-        costs[number] = yardstick.distance(outputs) / saved_work[number]
-    return sorted(costs, key=costs.__getitem__)
+
+    def error_under(factors: Array) -> float:
+        batches = engine.map(feed | {_GATES: factors} for feed in feeds)
+        return yardstick.distance([unstack(batch, signature, signature.fixed_batch or 1)[0] for batch in batches])
+
+    return error_under

@@ -61,12 +61,12 @@ class TorchForm:
 
 @dataclass(frozen=True)
 class Removal:
-    """What was pruned from a transformer, and what its remaining weights were fitted to.
+    """What was pruned from a model, and what its remaining weights were fitted to.
 
     Attributes:
         heads: The attention heads that are left, and how many there were.
         neurons: The same, for the neurons of its MLPs.
-        branches: The same, for its attentions and MLPs as a whole.
+        branches: The same, for its residual branches, such as whole attentions and MLPs.
         fitted_to: How many inputs were fitted to, by the argument that gave them, such as "calibration_data".
     """
 
@@ -86,7 +86,7 @@ class Model:
         stored: The graphs of the bundle that it was last read from, which also has its tokenizer.
         torch: Its torch form, where it has one.
         float_patterns: The layers that earlier transforms want left in float, as patterns of `--ignore`.
-        removed: What the last transform removed, if that pruned heads and neurons.
+        removed: What the last transform removed, if it fitted the rest again.
     """
 
     manifest: Manifest

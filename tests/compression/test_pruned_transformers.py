@@ -176,7 +176,7 @@ def test_a_class_that_the_data_lacks_stops_the_pruning_unless_the_user_allows_it
     assert any("neurons cost: the data has no sample of class" in told for told in asked_for["warnings"])
     shown = " ".join(cli(*given, "--specialize").out.split())
     assert "of 1,024 neurons" in shown and "inputs of --data" in shown
-    assert "They were fitted to" in Path("out.html").read_text()
+    assert "Its weights were fitted again to" in Path("out.html").read_text()
 
 
 def test_a_fault_in_a_reduction_only_skips_it(onnx_file, monkeypatch):

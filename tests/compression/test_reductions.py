@@ -147,6 +147,37 @@ def test_the_block_that_matters_least_is_dropped(model, images):
     assert [layer.name for layer in result.layers if "extra" in layer.name] == ["extra.0", "extra.2"]
 
 
+class MixedAtTheEnd(nn.Module):
+    """Its second block changes the outputs the most, but only as another last layer would."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.bending = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+        self.mixing = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+        self.mixing[1].weight.data *= 10
+        self.last = nn.Linear(16, 3)
+
+    def forward(self, x):
+        x = x + self.bending(x)
+        return self.last((x + self.mixing(x)).clamp(-100, 100))
+
+
+@pytest.mark.usefixtures("slow_multiplying")
+def test_the_last_layer_is_fitted_again_to_make_up_for_a_dropped_block(cli):
+    model = MixedAtTheEnd().eval()
+    rows = np.random.default_rng(0).normal(size=(900, 16)).astype("f")
+    np.save("rows.npy", rows[:600])
+    ovdeploy.export(model, input_shape=(1, 16), task="other", output="model.ov")
+    given = ["--search", "dropped-blocks=1", "--max-trials", 1, "--drop", 0.05, "--confidence", 0.5]
+    outcome = cli("optimize", "model.ov", "--data", "rows.npy", *given, "-o", "out.ov")
+    assert outcome.status == 0, outcome.err
+    wanted = model(torch.tensor(rows[600:])).detach().numpy()
+    assert np.square(ovdeploy.Predictor("out.ov")(rows[600:]) - wanted).mean() < 0.01 * wanted.var()
+    assert "1 of 2 residual branches" in outcome.out and "inputs of --data" in outcome.out
+    assert "keeps 1 of 2 residual branches" in Path("out.html").read_text()
+
+
 def test_a_smaller_input_needs_its_flag(cli, bundle, images):
     given = ["optimize", bundle.path, "--data", images, "--drop", 0.03, "-o", "out.ov", "--json"]
     given.append("--confidence=0.5")

@@ -68,7 +68,7 @@ def _pruning_rows(result: OptimizeResult) -> list[tuple[str, object]]:
 
     rows: list[tuple[str, object]] = []
     if removed := result.removed:
-        counts = {"heads": removed.heads, "neurons": removed.neurons, "attentions and MLPs": removed.branches}
+        counts = {"heads": removed.heads, "neurons": removed.neurons, "residual branches": removed.branches}
         gone = [f"{whole - left:,} of {whole:,} {name}" for name, (left, whole) in counts.items() if left < whole]
         sources = [f"{count:,} inputs of --{name.replace('_', '-')}" for name, count in removed.fitted_to.items()]
         rows.append(("removed", ", ".join(gone)))

@@ -141,7 +141,7 @@ class OptimizeResult(TrainedResult):
         recipe_file: The settings file that makes the winner again.
         input_size: The height and width that the bundle takes, where that is smaller than the float model's.
         lengths: The numbers of tokens that a CPU compiles the model for, to answer single texts sooner.
-        removed: The heads and neurons that were pruned, and the data that the rest was fitted to.
+        removed: The heads, neurons or blocks that were pruned, and the data that the rest was fitted to.
         outlook: What twice the budget would buy, where the search can tell.
     """
 
