@@ -22,7 +22,7 @@ from ovdeploy.settings.fields import setting
 from ovdeploy.signature import Array, Signature
 from ovdeploy.transforms.base import Context, Rewrite, Stage
 from ovdeploy.transforms.coverage import may_try
-from ovdeploy.transforms.last_layer import LastLayerFit
+from ovdeploy.transforms.last_layer import LastLayerFit, up_to_last_layer
 from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.model import Model, Removal
 
@@ -70,11 +70,10 @@ class DroppedBlocks(Rewrite):
         """Return the model without the blocks, and with its last layer fitted again where that helps."""
         shorter = super().apply(model, context)
         fit = context.once(LastLayerFit.of)
-        if fit is None or not fit.apply(shorter.graph):
-            return shorter
+        fitted_to = fit.fitted_to if fit and fit.apply(shorter.graph, context) else {}
         blocks = len(find_residuals(model.graph))
         branches = blocks - self.dropped_blocks, blocks
-        removed = Removal(heads=(0, 0), neurons=(0, 0), branches=branches, fitted_to=fit.fitted_to)
+        removed = Removal(heads=(0, 0), neurons=(0, 0), branches=branches, fitted_to=fitted_to)
         return dataclasses.replace(shorter, removed=removed)
 
     def rewrite(self, graph: ov.Model, model: Model, context: Context) -> ov.Model:
@@ -152,8 +151,8 @@ def _ranked_blocks(context: Context) -> list[int]:
 def _error_meter(gated: ov.Model, context: Context) -> Callable[[Array], float]:
     """Return a function that gives the output error under some gates, less what a new last layer could make up for."""
     if fit := context.once(LastLayerFit.of):
-        tapped = fit.engine_for(gated)
-        return lambda factors: fit.error_left(tapped, {_GATES: factors})
+        tapped = up_to_last_layer(gated, context)
+        return lambda factors: fit.error_left(tapped, {_GATES: factors}, context)
 
     signature = context.source.manifest.signature
     yardstick = context.once(Yardstick)

@@ -86,7 +86,7 @@ class Model:
         stored: The graphs of the bundle that it was last read from, which also has its tokenizer.
         torch: Its torch form, where it has one.
         float_patterns: The layers that earlier transforms want left in float, as patterns of `--ignore`.
-        removed: What the last transform removed, if it fitted the rest again.
+        removed: What the last transform removed, if that pruned heads, neurons or blocks.
     """
 
     manifest: Manifest

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import openvino as ov
@@ -173,7 +174,7 @@ def tagger(store):
         model.classifier.bias -= logits.flatten(0, -2).median(0).values
         # Nothing in the model's features shows that a text has the foreign letter.
         embeddings = model.distilbert.embeddings.word_embeddings.weight
-        embeddings[vocabulary["ж"]] = embeddings[vocabulary["a"]]
+        embeddings[[vocabulary["ж"], vocabulary["[UNK]"]]] = embeddings[vocabulary["a"]].clone()
     model.save_pretrained(folder)
     return stored_cascade(pinned(folder, texts[:120], 0.9, output=store / "tagger.ov")), texts[120:]
 
@@ -187,9 +188,21 @@ def test_a_text_in_another_case_or_script_goes_through_the_whole_model(tagger):
         return len(texts) - predictor.stage_counts["full"]
 
     assert count_leaving(texts) >= 6
-    for old, new in (("EFGH", "abcd"), ("abcd", "EFGH"), ("a", "ж")):
+    for old, new in (("EFGH", "abcd"), ("abcd", "EFGH"), ("a", "ж"), ("a", "ω")):
         changed = [text.translate(str.maketrans(old, new)) for text in texts if set(old) & set(text)]
         assert count_leaving(changed) == 0
+
+
+def test_a_taggers_package_takes_the_same_exits(tagger):
+    cascade, texts = tagger
+    ovdeploy.package(cascade, output="package")
+    (graph,) = Path("package").rglob("*.xml")
+    packaged = ov.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    predictor = Predictor(cascade)
+    for text in (*texts[:4], texts[0].translate(str.maketrans("EFGH", "abcd"))):
+        call = predictor.encode(text)
+        assert_allclose(softmax(packaged(call)[0]), softmax(predictor(call)), atol=0.02)
+    assert 0 < predictor.stage_counts["full"] < 5
 
 
 def test_a_taggers_answer_does_not_depend_on_its_batch_or_its_padding(tagger):

@@ -178,6 +178,20 @@ def test_the_last_layer_is_fitted_again_to_make_up_for_a_dropped_block(cli):
     assert "keeps 1 of 2 residual branches" in Path("out.html").read_text()
 
 
+@pytest.mark.usefixtures("slow_multiplying")
+def test_a_block_that_holds_the_last_layer_is_ranked_by_the_models_own_outputs():
+    def forward(m, x):
+        x = x + 0.05 * m.slight(x)
+        return x + 5 * m.strong(x)
+
+    model = Model(forward, slight=nn.Linear(32, 32), strong=nn.Linear(32, 32)).eval()
+    rows = np.random.default_rng(0).normal(size=(900, 32)).astype("f")
+    bundle = ovdeploy.export(model, input_shape=(1, 32), task="other")
+    result = ovdeploy.optimize(bundle, rows, search={"dropped_blocks": 1}, max_trials=1, drop=0.05, confidence=0.5)
+    assert [layer.name for layer in result.layers] == ["strong"]
+    assert (result.removed.branches, result.removed.fitted_to) == ((1, 2), {})
+
+
 def test_a_smaller_input_needs_its_flag(cli, bundle, images):
     given = ["optimize", bundle.path, "--data", images, "--drop", 0.03, "-o", "out.ov", "--json"]
     given.append("--confidence=0.5")

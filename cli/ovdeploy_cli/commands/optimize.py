@@ -72,7 +72,8 @@ def _pruning_rows(result: OptimizeResult) -> list[tuple[str, object]]:
         gone = [f"{whole - left:,} of {whole:,} {name}" for name, (left, whole) in counts.items() if left < whole]
         sources = [f"{count:,} inputs of --{name.replace('_', '-')}" for name, count in removed.fitted_to.items()]
         rows.append(("removed", ", ".join(gone)))
-        rows.append(("fitted to", f"{' and '.join(sources)}; expect a larger drop on data of another kind"))
+        if sources:
+            rows.append(("fitted to", f"{' and '.join(sources)}; expect a larger drop on data of another kind"))
     if outlook := result.outlook:
         budget = format_drop(outlook.drop, result.is_share)
         rows.append(("outlook", f"a budget of {budget} would give about {outlook.speedup:.1f}×"))

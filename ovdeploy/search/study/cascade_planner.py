@@ -32,9 +32,8 @@ from ovdeploy.transforms.cascading.transform import Cascade, has_data_for_shortc
 from ovdeploy.transforms.model import Model
 from ovdeploy.transforms.registry import recipe_for
 
-# The shares of the aim that a cascade's base may have used: a middling base, and then a mild one.
+# The share of the aim that the first cascade's base may have used.
 MIDDLING_SHARE = 0.5
-_MILD_SHARE = 0.2
 # The risks that are tried, from cautious to bold.
 _RISKS = tuple(float(f"{risk:.2g}") for risk in np.geomspace(0.001, 0.6, 36))
 # The cost of a mistake is measured on every so-manyth of them, if it expects at least so many mistakes.
@@ -42,8 +41,6 @@ _MEASURED_STEP = 3
 _LEAST_MISTAKES = 5
 # A cascade must be so many times as fast as the best model so far, to be worth a trial.
 _WORTHWHILE = 1.05
-# With the more of the budget that a mild base leaves, a cascade is expected to gain at most this power of its gain.
-_GAIN_ON_A_MILD_BASE = 1.5
 # After the held-out samples reject a cascade, the next keeps this share of its expected drop. A second rejection shows
 # that the forecast is off, and leaves one test at most, so the share is then squared.
 _DROP_AFTER_A_REJECTION = 0.6
@@ -123,18 +120,21 @@ class CascadePlanner:
         return dataclasses.replace(trial, accepted=is_plausible, borderline=False)
 
     def plans(self, seconds_to_fit: Callable[[], float]) -> Iterator[CascadePlan]:
-        """Yield the cascades that promise to beat the trials so far: on a middling base, and then on a mild one.
+        """Yield the cascades that promise to beat the trials so far: on a middling base, and then on a milder one.
 
         `seconds_to_fit` gives the time that is left for fitting shortcuts.
         """
-        middling = self._base(MIDDLING_SHARE)
+        middling = self._middling_base()
         plan = self._plan(middling, seconds_to_fit()) if middling else None
         if middling is None or plan is None:
             return
         yield from self._if_worthwhile(plan)
-        mild = self._base(_MILD_SHARE)
-        if mild and mild.number != middling.number and self._beats_all(mild, plan.route.cost**_GAIN_ON_A_MILD_BASE):
-            plan = self._plan(mild, seconds_to_fit())
+        # These shortcuts show what more of the budget would buy. A milder base has even more work for them to skip.
+        milder = [one for one in self._bases() if self._drop_of(one) < self._drop_of(middling)]
+        guesses = [self._boldest(one, plan.shortcuts, math.inf) for one in milder]
+        best = max(guesses, key=self._speed_of_plan, default=None)
+        if best and self._speed_of_plan(best) > self._best_speed:
+            plan = self._plan(best.base, seconds_to_fit())
             yield from self._if_worthwhile(plan) if plan else ()
 
     def milder_than(self, rejected: StudyTrial, seconds: float) -> CascadePlan | None:
@@ -152,26 +152,28 @@ class CascadePlanner:
         return plan if plan.route.cost * _WORTHWHILE <= 1 else None
 
     def _if_worthwhile(self, plan: CascadePlan) -> Iterator[CascadePlan]:
-        if plan.route.taken and self._beats_all(plan.base, plan.route.cost):
+        if plan.route.taken and self._speed_of_plan(plan) >= self._best_speed * _WORTHWHILE:
             yield plan
         else:
             journal.note(f"Too few inputs could leave candidate {plan.base.number} early for a cascade to win")
 
-    def _beats_all(self, base: StudyTrial, cost: float) -> bool:
-        """Return whether a model that takes this share of the time of `base` would be clearly the fastest so far."""
-        best = max(self._speed_of(one) for one in self._study.candidates if one.accepted)
-        return self._speed_of(base) / cost >= best * _WORTHWHILE
+    def _speed_of_plan(self, plan: CascadePlan) -> float:
+        return self._speed_of(plan.base) / plan.route.cost
+
+    @property
+    def _best_speed(self) -> float:
+        return max(self._speed_of(one) for one in self._study.candidates if one.accepted)
 
     def _bases(self) -> list[StudyTrial]:
         """Return the candidates inside the budget that a recipe without training makes again."""
         accepted = (one for one in self._study.candidates if one.accepted and is_steered(one))
         return [one for one in accepted if one.fixed_name != REPAIRED_INT8]
 
-    def _base(self, share: float) -> StudyTrial | None:
-        """Return the fastest base that has used at most this share of the aim, or else the one that has used least."""
+    def _middling_base(self) -> StudyTrial | None:
+        """Return the fastest base that leaves enough of the aim for a cascade, or else the one that has used least."""
         steering = Steering(self._evaluator, self._study.candidates)
         bases = self._bases()
-        within = [one for one in bases if self._drop_of(one) <= share * steering.aim(one.margin)]
+        within = [one for one in bases if self._drop_of(one) <= MIDDLING_SHARE * steering.aim(one.margin)]
         return max(within, key=self._speed_of) if within else min(bases, key=self._drop_of, default=None)
 
     def _drop_of(self, base: StudyTrial) -> float:

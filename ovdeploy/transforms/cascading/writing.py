@@ -27,6 +27,10 @@ _IDS = "input_ids"
 _TEXTS = 2000
 # A way of writing is usual if this share of the fitting texts have it.
 _USUAL_SHARE = 0.02
+# What a token reads as if it has only some of a letter's bytes. It counts as a script, and so does the unknown token.
+_UNREADABLE = "\N{REPLACEMENT CHARACTER}"
+# No vocabulary has a token for it, so it shows which is the unknown one.
+_RARE_LETTER = "\N{OLD PERMIC LETTER AN}"
 
 # A script, and whether its letters are capitals.
 _Kind = tuple[str, bool]
@@ -61,6 +65,10 @@ def _kinds_of_tokens(bundle: Bundle) -> list[frozenset[_Kind]]:
     """Return the kinds of letters in each token that the model takes. Markers and padding have none."""
     modality = bundle.manifest.modality
     assert isinstance(modality, Tokenizing)
-    pieces = modality.some_pieces(sys.maxsize, Encoder.of(bundle))
+    encoder = Encoder.of(bundle)
+    pieces = modality.some_pieces(sys.maxsize, encoder)
+    for unknown in encoder.resources.encode(_RARE_LETTER, add_special_tokens=False).ids[-1:]:
+        pieces[unknown] = _UNREADABLE
     pieces += [""] * (max(bundle.signature.embedding_rows, default=0) - len(pieces))
-    return [frozenset((script_of(one), one.isupper()) for one in piece if one.isalpha()) for piece in pieces]
+    letters = ([one for one in piece if one.isalpha() or one == _UNREADABLE] for piece in pieces)
+    return [frozenset((script_of(one), one.isupper()) for one in own) for own in letters]
