@@ -152,6 +152,22 @@ def test_data_that_lacks_a_class_gets_no_exits(deep):
     assert not result.bundle.manifest.graphs and "examples of class 3" in result.candidates[-1].error
 
 
+def test_a_cascade_keeps_a_rare_class_although_the_budget_would_allow_its_loss(deep):
+    float_model = Predictor(deep)
+
+    def with_few_of_the_last_class(count, seed):
+        rows = pictures(count, seed)
+        is_last = float_model(rows).argmax(1) == 3
+        return rows[~is_last | (np.random.default_rng(seed).random(count) < 0.08)]
+
+    options = ONLY_CASCADES | {"drop": 0.04}
+    more = with_few_of_the_last_class(900, 8)
+    result = ovdeploy.optimize(deep, with_few_of_the_last_class(1200, 7), calibration_data=more, **options)
+    rows = pictures(1200, 9)
+    rare = rows[float_model(rows).argmax(1) == 3]
+    assert result.cascade and np.mean(Predictor(result.bundle)(rare).argmax(1) == 3) > 0.7
+
+
 @pytest.fixture(scope="module")
 def tagger(store):
     """A tagger's cascade, which was fitted to texts of small letters and capitals, and a few more such texts."""

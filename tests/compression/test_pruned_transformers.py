@@ -15,6 +15,7 @@ from ovdeploy.evaluation import evaluator
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.graph.layers import weighted_layers
 from ovdeploy.pruning import kept_survey
+from ovdeploy.search.study.rewrite_planner import RewritePlanner
 from ovdeploy.search.study.supervisor import TrialSupervisor
 from ovdeploy.transforms import unit_pruner
 
@@ -110,6 +111,19 @@ def test_distillation_follows_the_fit_where_the_user_asks_for_it(cli, onnx_file)
         "optimize", onnx_file.parent, "--data", "data.npy", "--task", "classification", "--drop", 0.5, *search
     )
     assert "distilled for 3 steps" in outcome.err and "Distillation " in outcome.err
+
+
+def test_the_outlook_names_twice_the_budget_and_the_speed_that_less_work_would_give(onnx_file, monkeypatch):
+    def work_within(planner, allowed):
+        asked.append(allowed)
+        return min(trial.work for trial in planner._study.trials) / 2
+
+    asked = []
+    monkeypatch.setattr(RewritePlanner, "work_within", work_within)
+    options = {"task": "classification", "drop": 0.02, "confidence": 0.5, "max_trials": 1, "cascade": False}
+    result = ovdeploy.optimize(onnx_file, sequences(500, seed=0), output="out.ov", **options)
+    assert asked == [0.04] and result.outlook.drop == 0.04
+    assert result.outlook.speedup == pytest.approx(2 * result.speedup)
 
 
 def test_a_later_run_reuses_the_survey_and_the_fit_and_gives_the_same_model(onnx_file, monkeypatch):
