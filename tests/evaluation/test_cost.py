@@ -93,3 +93,14 @@ def test_a_size_that_depends_on_the_values_has_no_count_and_still_a_cost():
     layer = model.get_results()[0].input_value(0).get_node()
     assert multiply_adds(layer) is None
     assert graph_cost(model, {"x": np.zeros((4, 8))}, "CPU").kernels[layer.get_friendly_name()] > 0
+
+
+@pytest.mark.parametrize(("gain", "least", "most"), [(2.1, 0.25, 0.35), (4.0, 0.5, 0.6)])
+def test_quicker_arithmetic_gains_less_from_a_smaller_image_since_the_weights_stay(monkeypatch, gain, least, most):
+    def cost_at(side):
+        x = opset13.parameter([1, 512, side, side], np.float32)
+        layer = opset13.convolution(x, np.ones((512, 512, 3, 3), "f"), [1, 1], [1, 1], [1, 1], [1, 1])
+        return cost.cost_in_int8(ov.Model([layer], [x]), {"x": np.zeros((1, 512, side, side), "f")}, "CPU").total
+
+    monkeypatch.setattr(cost, "int8_gain", lambda device: gain)
+    assert least < cost_at(4) / cost_at(8) < most
