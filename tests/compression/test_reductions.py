@@ -371,3 +371,31 @@ def test_the_path_takes_the_cheapest_step_and_is_measured_only_as_far_as_it_is_t
     assert second == rewrites(input_size=192, merged_tokens=8)
     assert path.next_point({first: True, second: False}) is None
     assert path.first_miss({first: True, second: False}) == second and 128 not in measured
+
+
+@pytest.mark.usefixtures("slow_multiplying")
+def test_after_two_misses_the_last_test_goes_to_a_far_safer_candidate(bundle, images, monkeypatch):
+    expected_drops = {8: 0.4, 10: 0.3, 12: 0.2, 14: 0.1}
+    sides = iter(expected_drops)
+    tested = []
+
+    def rejecting(evaluator, model, title, **options):
+        verdict, scores = test(evaluator, model, title, **options)
+        tested.append(evaluator.signature.inputs[0].shape[-1])
+        return dataclasses.replace(verdict, met=tested[-1] >= 14), scores
+
+    def judged(_, trial, **options):
+        return dataclasses.replace(trial, accepted=True, expected_drop=expected_drops[trial.parameters["input_size"]])
+
+    def next_side(*_):
+        side = next(sides, None)
+        return side and recipe_for({"input_size": side}).rewrites
+
+    test = Evaluator.test
+    monkeypatch.setattr(Evaluator, "test", rejecting)
+    monkeypatch.setattr("ovdeploy.search.study.steering.Steering.judged", judged)
+    monkeypatch.setattr(RewritePlanner, "untrained", next_side)
+    monkeypatch.setattr(RewritePlanner, "milder_than", lambda *_: None)
+    monkeypatch.setattr(RewritePlanner, "errs_mostly_by_int8", lambda *_: False)
+    result = ovdeploy.optimize(bundle, images, drop=0.5, confidence=0.5, allow_resize=True, cascade=False)
+    assert tested == [16, 8, 10, 14] and result.input_size == (14, 14)

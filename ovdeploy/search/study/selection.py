@@ -36,6 +36,8 @@ _FINALISTS = 4
 _FIXED_FINALISTS = 2
 # A trial with this share of another's output error is the more accurate one.
 _LESS_ERROR = 0.9
+# After two rejections, the last test goes to a trial with at most this share of the first one's expected drop.
+_DROP_FOR_THE_LAST_TEST = 0.4
 # The settings that steer a search, and that the winner's recipe file therefore leaves out.
 _STEERING = ("timeout", "search", "sampler", "parallel", "launcher", "study", "baseline")
 
@@ -59,14 +61,15 @@ class StudySearch:
         fallback = self._float_model(ranked)
         settled = [tested.details.number for tested in passed if is_settled(tested, session)]
         ahead = itertools.takewhile(lambda trial: trial.number not in (fallback.number, *settled), ranked)
-        waiting = _finalists([trial for trial in ahead if trial.fixed_name not in (PLAIN_INT8, REPAIRED_INT8)])
+        untested = [trial for trial in ahead if trial.fixed_name not in (PLAIN_INT8, REPAIRED_INT8)]
+        waiting = _finalists(untested)
         safest = _safest(waiting)
-        rejected = None
+        rejected: list[StudyTrial] = []
         while waiting:
             trial = waiting.pop(0)
             # Until something has passed, one test is kept for the safest candidate.
             tests_left = session.evaluator.tests_left - (not passed and safest in waiting)
-            if tests_left <= 0 or not _has_a_chance(trial, rejected):
+            if tests_left <= 0 or not _has_a_chance(trial, rejected[-1] if rejected else None):
                 continue
             tested = yield loop.offer(trial)
             if tested.passed:
@@ -75,10 +78,14 @@ class StudySearch:
                 loop.reject(trial, tested.verdict)
             if is_settled(tested, session):
                 break
-            rejected = trial
+            rejected.append(trial)
             if trial.accepted and tests_left > 1:
                 milder = [one for one in loop.milder_than(trial) if self._beats(one, passed, session)]
                 waiting = sorted([*milder, *waiting], key=loop.standings.cost)
+            if tests_left == 2 and len(rejected) > 1:
+                # Two misses show that the forecast is off, so the last test is no place for a third near relative.
+                safe = _far_safer([*waiting, *untested], rejected)
+                waiting = sorted(safe, key=loop.standings.cost) + [one for one in waiting if one not in safe]
         if any(loop.standings.cost(tested.details) < loop.standings.cost(fallback) for tested in passed):
             return None
         if passed and loop.options.objective != "accuracy":
@@ -154,6 +161,14 @@ def _safest(finalists: list[StudyTrial]) -> StudyTrial | None:
     """Return the fixed candidate that is likeliest to pass, if there is one: 16-bit arithmetic before INT8 weights."""
     fixed = [candidate for candidate in finalists if candidate.kind == "fixed"]
     return min(fixed, key=lambda candidate: candidate.fixed_name == INT8_WEIGHTS, default=None)
+
+
+def _far_safer(trials: list[StudyTrial], rejected: list[StudyTrial]) -> list[StudyTrial]:
+    """Return, once each, the searched trials that are expected to lose far less than the first rejected one."""
+    most = _DROP_FOR_THE_LAST_TEST * rejected[0].likely_drop
+    tested = {one.number for one in rejected}
+    safe = (one for one in trials if one.kind == "searched" and one.likely_drop <= most and one.number not in tested)
+    return list({one.number: one for one in safe}.values())
 
 
 def _has_a_chance(trial: StudyTrial, rejected: StudyTrial | None) -> bool:
