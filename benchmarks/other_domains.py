@@ -46,7 +46,7 @@ def records_for(row: str, texts: list[str]) -> list[dict[str, object]]:
         return [{"question": question_about(generator.choice(own)), "context": " ".join(own)} for own in paragraphs]
     if row == "reranker":
         lists = (generator.sample(texts, PASSAGES) for _ in range(QUERIES))
-        return [{"query": question_about(own[0]), "passages": own} for own in lists]
+        return [{"query": question_about(generator.choice(own)), "passages": own} for own in lists]
     return [{"text": text} for text in texts]
 
 
