@@ -93,11 +93,11 @@ def _predictors(bundles: Mapping[str, Path], batch: int) -> dict[str, Predictor]
 
 
 def _with_each_length(items: list[Any], predictor: Predictor) -> list[Any]:
-    """Return a few items and, of short texts, one of each length, the commonest first.
+    """Return a few items and, of texts or pairs of texts, one of each length, the commonest first.
 
     OpenVINO prepares kernels for each new length, which an application pays only once.
     """
-    texts = [item for item in items if isinstance(item, str)]
+    texts = [item for item in items if isinstance(item[-1] if isinstance(item, tuple) else item, str)]
     lengths = [next(iter(predictor.encode(text).values())).size for text in texts]
     of_length = dict(zip(lengths, texts, strict=True))
     return items[-_WARM_UP_ITEMS:] + [of_length[length] for length, _ in Counter(lengths).most_common()]
