@@ -20,6 +20,6 @@ def draw(rows: Mapping[str, Figures], file: Path) -> None:
     axes.bar_label(bars, fmt="{:.1f}×", padding=4)
     axes.axvline(1, color="#1a202c", linestyle="--", linewidth=1)
     axes.set_xlabel("Speed against Intel's INT8 (dashed)")
-    axes.margins(x=0.08, y=0.02)
+    axes.margins(x=0.12, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file)
