@@ -25,7 +25,8 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
+        data = bytes(data)
         # Java's client and curl --http2 offer an upgrade to HTTP/2, and the parser would then skip the body.
         if self._is_between_requests and _UPGRADE.search(data, 0, end := data.find(_END_OF_HEADERS)):
             data = _UPGRADE.sub(b"", data[:end]) + data[end:]
